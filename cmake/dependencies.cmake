@@ -1,0 +1,16 @@
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+find_package(CapnProto REQUIRED)
+find_package(CLI11 REQUIRED)
+find_package(date REQUIRED)
+find_package(dlpack REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(tomlplusplus REQUIRED)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+pkg_check_modules(ucx REQUIRED IMPORTED_TARGET ucx)
+
+# These ship neither a CMake nor a pkg-config file.
+find_library(CAF_CORE_LIBRARY caf_core REQUIRED)
+find_library(CSV_LIBRARY csv REQUIRED)

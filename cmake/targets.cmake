@@ -1,0 +1,20 @@
+# spillway_add_layer(NAME LIBRARIES...): every source below the current folder, as part of
+# libspillway. A layer's headers are included by their path from the project's root.
+function(spillway_add_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
+  add_library(${name} OBJECT ${sources})
+  target_compile_features(${name} PUBLIC cxx_std_20)
+  target_compile_options(${name} PRIVATE -fno-semantic-interposition)
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PUBLIC ${ARGN})
+  target_link_libraries(spillway PRIVATE ${name})
+endfunction()
+
+# spillway_add_plugin(NAME SOURCES...): stages that a pipeline file loads with `plugins = ["NAME"]`.
+function(spillway_add_plugin name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE Spillway::spillway)
+  set_target_properties(${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY $<TARGET_FILE_DIR:spillway>/spillway)
+endfunction()

@@ -1,0 +1,1 @@
+spillway_add_layer(spillway_gpu PkgConfig::hwloc Threads::Threads fmt::fmt)

@@ -1,0 +1,44 @@
+#include <hwloc.h>
+
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <utility>
+
+#include "gpu/device.hpp"
+
+namespace spillway::gpu {
+
+device host_device() {
+  hwloc_topology_t topology = nullptr;
+  if (hwloc_topology_init(&topology) != 0) {
+    throw std::runtime_error("cannot read the host's topology");
+  }
+  const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(topology,
+                                                                          hwloc_topology_destroy);
+  hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM |
+                                         HWLOC_TOPOLOGY_FLAG_RESTRICT_TO_CPUBINDING |
+                                         HWLOC_TOPOLOGY_FLAG_DONT_CHANGE_BINDING);
+  if (hwloc_topology_load(topology) != 0) {
+    throw std::runtime_error("cannot read the host's topology");
+  }
+
+  device host{.name = "CPU", .memory_bytes = hwloc_get_root_obj(topology)->total_memory};
+  if (hwloc_obj_t package = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PACKAGE, 0)) {
+    if (const char* model = hwloc_obj_get_info_by_name(package, "CPUModel")) {
+      host.name = model;
+    }
+  }
+  std::vector<hwloc_obj_t> threads;
+  for (hwloc_obj_t thread = hwloc_get_obj_by_type(topology, HWLOC_OBJ_PU, 0); thread != nullptr;
+       thread = thread->next_cousin) {
+    threads.push_back(thread);
+  }
+  std::ranges::stable_sort(threads, {}, &hwloc_obj::sibling_rank);
+  for (hwloc_obj_t thread : threads) {
+    host.partitions.push_back(static_cast<int>(thread->os_index));
+  }
+  return host;
+}
+
+}  // namespace spillway::gpu

@@ -1,0 +1,91 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <mutex>
+#include <new>
+#include <vector>
+
+#include "gpu/buffer.hpp"
+
+namespace spillway::gpu {
+namespace {
+
+// Large blocks bypass malloc, whose per-thread arenas would each keep a full queue's worth.
+constexpr std::size_t mapped_from = std::size_t{128} << 10;
+constexpr std::size_t huge_page = std::size_t{2} << 20;
+
+/// Recently freed mappings, which spare the next tensor of that size its page faults. It is passed
+/// over when busy, because its holder may be parked.
+class mapping_cache {
+ public:
+  std::byte* take(std::size_t size) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) {
+      return nullptr;
+    }
+    const auto found = std::ranges::find(mappings_, size, &mapping::size);
+    if (found == mappings_.end()) {
+      return nullptr;
+    }
+    std::byte* const data = found->data;
+    bytes_ -= size;
+    mappings_.erase(found);
+    return data;
+  }
+
+  void release(std::byte* data, std::size_t size) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || size > capacity) {
+      munmap(data, size);
+      return;
+    }
+    while (bytes_ + size > capacity) {
+      munmap(mappings_.front().data, mappings_.front().size);
+      bytes_ -= mappings_.front().size;
+      mappings_.erase(mappings_.begin());
+    }
+    mappings_.push_back({data, size});
+    bytes_ += size;
+  }
+
+ private:
+  struct mapping {
+    std::byte* data;
+    std::size_t size;
+  };
+  static constexpr std::size_t capacity = std::size_t{32} << 20;
+
+  std::mutex mutex_;
+  std::vector<mapping> mappings_;
+  std::size_t bytes_ = 0;
+};
+
+std::byte* map(std::size_t size) {
+  void* const data =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) {
+    throw std::bad_alloc();
+  }
+  if (size >= huge_page) {
+    madvise(data, size, MADV_HUGEPAGE);
+  }
+  return static_cast<std::byte*>(data);
+}
+
+}  // namespace
+
+buffer allocate_host(std::size_t size) {
+  if (size < mapped_from) {
+    const std::size_t units = size / sizeof(std::max_align_t) + 1;
+    const auto block = std::make_shared_for_overwrite<std::max_align_t[]>(units);
+    return {{block, reinterpret_cast<std::byte*>(block.get())}, size};
+  }
+  // Never destroyed: a tensor may outlive every static object.
+  static auto* const cache = new mapping_cache;
+  std::byte* const reused = cache->take(size);
+  return {{reused != nullptr ? reused : map(size),
+           [size](std::byte* data) { cache->release(data, size); }},
+          size};
+}
+
+}  // namespace spillway::gpu

@@ -1,0 +1,224 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <stdexcept>
+
+#include "runtime/data/tensor_body.hpp"
+
+namespace spillway {
+namespace detail {
+namespace {
+
+struct element {
+  std::string_view name;
+  std::size_t bytes;
+};
+
+const element& element_of(dtype type) {
+  static constexpr std::array<element, 13> elements{{{"boolean", 1},
+                                                     {"int8", 1},
+                                                     {"int16", 2},
+                                                     {"int32", 4},
+                                                     {"int64", 8},
+                                                     {"uint8", 1},
+                                                     {"uint16", 2},
+                                                     {"uint32", 4},
+                                                     {"uint64", 8},
+                                                     {"float16", 2},
+                                                     {"bfloat16", 2},
+                                                     {"float32", 4},
+                                                     {"float64", 8}}};
+  const auto number = static_cast<std::size_t>(type);
+  if (number >= elements.size()) {
+    throw std::invalid_argument(fmt::format("{} is not a tensor's element type", number));
+  }
+  return elements[number];
+}
+
+tensor_body allocate(dtype type, std::span<const std::int64_t> shape) {
+  tensor_body body = lay_out(type, shape);
+  body.data = gpu::allocate_host(body.size * element_bytes(type)).data;
+  return body;
+}
+
+/// Copies the elements from `axis` inward, and returns where the next ones go.
+std::byte* pack(const tensor_body& source, std::size_t axis, const std::byte* from, std::byte* to) {
+  const std::size_t bytes = element_bytes(source.type);
+  if (axis == source.dimensions) {
+    return std::copy_n(from, bytes, to);
+  }
+  if (axis + 1 == source.dimensions && source.strides[axis] == 1) {
+    return std::copy_n(from, source.shape[axis] * bytes, to);
+  }
+  const std::int64_t stride_bytes = source.strides[axis] * static_cast<std::int64_t>(bytes);
+  for (std::int64_t position = 0; position < source.shape[axis]; ++position) {
+    to = pack(source, axis + 1, from + position * stride_bytes, to);
+  }
+  return to;
+}
+
+tensor packed_copy(const tensor_body& source) {
+  tensor_body copy = allocate(source.type, {source.shape.data(), source.dimensions});
+  if (copy.size > 0) {
+    pack(source, 0, source.data.get(), copy.data.get());
+  }
+  return tensor_access::from_body(std::move(copy));
+}
+
+void expect_axis(const tensor_body& body, std::size_t axis) {
+  if (axis >= body.dimensions) {
+    throw std::invalid_argument(
+        fmt::format("a tensor of {} dimensions has no axis {}", body.dimensions, axis));
+  }
+}
+
+void expect_bytes(const tensor_body& body, std::size_t given) {
+  const std::size_t needed = body.size * element_bytes(body.type);
+  if (given != needed) {
+    throw std::invalid_argument(fmt::format(
+        "a {} tensor of shape [{}] takes {} bytes, but {} were given", name_of(body.type),
+        fmt::join(std::span(body.shape.data(), body.dimensions), ", "), needed, given));
+  }
+}
+
+}  // namespace
+
+std::size_t element_bytes(dtype type) { return element_of(type).bytes; }
+std::string_view name_of(dtype type) { return element_of(type).name; }
+
+tensor_body lay_out(dtype type, std::span<const std::int64_t> shape) {
+  if (shape.size() > max_dimensions) {
+    throw std::invalid_argument(
+        fmt::format("a tensor has at most {} dimensions, not {}", max_dimensions, shape.size()));
+  }
+  constexpr std::int64_t max_elements = std::int64_t{1} << 48;
+  tensor_body body{.type = type, .dimensions = shape.size()};
+  std::int64_t elements = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0;) {
+    body.shape[axis] = shape[axis];
+    body.strides[axis] = elements;
+    if (shape[axis] < 0 || __builtin_mul_overflow(elements, shape[axis], &elements) ||
+        elements > max_elements) {
+      throw std::invalid_argument(
+          fmt::format("[{}] is not a possible shape for a tensor", fmt::join(shape, ", ")));
+    }
+  }
+  body.size = static_cast<std::size_t>(elements);
+  return body;
+}
+
+tensor tensor_access::from_body(tensor_body body) {
+  return tensor(std::make_shared<const tensor_body>(std::move(body)));
+}
+
+gpu::buffer tensor_access::packed(const tensor& of) {
+  return {of.contiguous().body_->data, of.size_bytes()};
+}
+
+tensor tensor_access::unpack(dtype type, std::span<const std::int64_t> shape,
+                             gpu::buffer elements) {
+  tensor_body body = lay_out(type, shape);
+  expect_bytes(body, elements.size);
+  body.data = std::move(elements.data);
+  return from_body(std::move(body));
+}
+
+}  // namespace detail
+
+using detail::tensor_access;
+using detail::tensor_body;
+
+tensor::tensor() : tensor(dtype::uint8, {0}) {}
+
+tensor::tensor(dtype type, const std::vector<std::int64_t>& shape)
+    : body_(std::make_shared<const tensor_body>(detail::allocate(type, shape))) {
+  std::memset(body_->data.get(), 0, size_bytes());
+}
+
+tensor::tensor(std::shared_ptr<const tensor_body> body) : body_(std::move(body)) {}
+
+tensor tensor::copy_of(dtype type, const std::vector<std::int64_t>& shape,
+                       std::span<const std::byte> bytes) {
+  detail::expect_bytes(detail::lay_out(type, shape), bytes.size());
+  tensor_body body = detail::allocate(type, shape);
+  std::ranges::copy(bytes, body.data.get());
+  return tensor_access::from_body(std::move(body));
+}
+
+dtype tensor::type() const { return body_->type; }
+std::span<const std::int64_t> tensor::shape() const {
+  return {body_->shape.data(), body_->dimensions};
+}
+std::span<const std::int64_t> tensor::strides() const {
+  return {body_->strides.data(), body_->dimensions};
+}
+std::size_t tensor::size() const { return body_->size; }
+std::size_t tensor::size_bytes() const { return size() * detail::element_bytes(type()); }
+
+void tensor::expect(dtype wanted) const {
+  if (wanted != type()) {
+    throw std::invalid_argument(fmt::format("a tensor of {} was read as {}",
+                                            detail::name_of(type()), detail::name_of(wanted)));
+  }
+}
+
+std::span<const std::byte> tensor::bytes() const {
+  if (!is_contiguous()) {
+    throw std::invalid_argument("the tensor is a strided view: call contiguous() to read it");
+  }
+  return {body_->data.get(), size_bytes()};
+}
+
+std::span<std::byte> tensor::mutable_bytes() {
+  if (body_.use_count() > 1 || body_->data.use_count() > 1 || body_->foreign || !is_contiguous()) {
+    *this = detail::packed_copy(*body_);
+  }
+  // Orders the writes to come after the reads of whoever last let go.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return {body_->data.get(), size_bytes()};
+}
+
+bool tensor::is_contiguous() const {
+  std::int64_t expected = 1;
+  for (std::size_t axis = body_->dimensions; axis-- > 0 && size() > 0;) {
+    if (body_->shape[axis] != 1 && body_->strides[axis] != expected) {
+      return false;
+    }
+    expected *= body_->shape[axis];
+  }
+  return true;
+}
+
+tensor tensor::contiguous() const { return is_contiguous() ? *this : detail::packed_copy(*body_); }
+
+tensor tensor::transposed(std::size_t first, std::size_t second) const {
+  detail::expect_axis(*body_, std::max(first, second));
+  tensor_body view = *body_;
+  std::swap(view.shape[first], view.shape[second]);
+  std::swap(view.strides[first], view.strides[second]);
+  return tensor_access::from_body(std::move(view));
+}
+
+tensor tensor::sliced(std::size_t axis, std::int64_t start, std::int64_t stop,
+                      std::int64_t step) const {
+  detail::expect_axis(*body_, axis);
+  const std::int64_t length = body_->shape[axis];
+  if (start < 0 || stop < start || stop > length || step < 1) {
+    throw std::invalid_argument(
+        fmt::format("cannot take {} to {} in steps of {} from an axis of length {}", start, stop,
+                    step, length));
+  }
+  tensor_body view = *body_;
+  view.shape[axis] = start == stop ? 0 : (stop - start - 1) / step + 1;
+  view.size = length == 0 ? 0 : size() / length * view.shape[axis];
+  if (view.size > 0) {
+    const auto bytes = static_cast<std::int64_t>(detail::element_bytes(type()));
+    view.data = {body_->data, body_->data.get() + start * view.strides[axis] * bytes};
+    view.strides[axis] *= std::min(step, length);
+  }
+  return tensor_access::from_body(std::move(view));
+}
+
+}  // namespace spillway

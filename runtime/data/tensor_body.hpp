@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <spillway/tensor.hpp>
+#include <string_view>
+
+#include "gpu/buffer.hpp"
+
+namespace spillway::detail {
+
+inline constexpr std::size_t max_dimensions = 8;
+
+struct tensor_body {
+  dtype type = dtype::uint8;
+  /// The memory is someone else's, who may still be reading it.
+  bool foreign = false;
+  std::size_t dimensions = 0;
+  std::size_t size = 0;
+  std::array<std::int64_t, max_dimensions> shape{};
+  std::array<std::int64_t, max_dimensions> strides{};
+  /// The first element.
+  std::shared_ptr<std::byte> data;
+};
+
+std::size_t element_bytes(dtype type);
+std::string_view name_of(dtype type);
+
+/// A row-major layout with no data yet. Refuses a shape that is negative, too deep or too large.
+tensor_body lay_out(dtype type, std::span<const std::int64_t> shape);
+
+struct tensor_access {
+  static const tensor_body& body_of(const tensor& of) { return *of.body_; }
+  static tensor from_body(tensor_body body);
+  /// The elements in row-major order: shared, or copied if the tensor is not contiguous.
+  static gpu::buffer packed(const tensor& of);
+  /// The reverse of `packed`. Throws std::invalid_argument if the sizes disagree.
+  static tensor unpack(dtype type, std::span<const std::int64_t> shape, gpu::buffer elements);
+};
+
+}  // namespace spillway::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "runtime/flow/parcel.hpp"
+
+namespace spillway {
+
+/// All that one node has to tell another about tasks, at one moment. It is applied in the order
+/// of its members.
+struct flow_message {
+  /// A new version of a followed output.
+  struct publication {
+    stage_id stage = 0;
+    std::size_t output = 0;
+    std::uint64_t version = 0;
+    task value;
+  };
+
+  /// The sender may publish this output again.
+  struct publication_receipt {
+    stage_id stage = 0;
+    std::size_t output = 0;
+  };
+
+  struct delivery {
+    stage_id stage = 0;
+    /// The sender runs the stage too, and had no room.
+    bool spilled = false;
+    std::vector<parcel> parcels;
+  };
+
+  /// Room regained on the link, because delivered tasks have been taken.
+  struct credit {
+    stage_id stage = 0;
+    std::size_t tasks = 0;
+    std::size_t bytes = 0;
+    /// How many tasks of its own the sender has waiting for the stage.
+    std::size_t backlog = 0;
+    /// What a task of the stage costs at the sender. Zero if unknown.
+    duration task_cost{};
+  };
+
+  std::vector<publication> publications;
+  std::vector<publication_receipt> receipts;
+  std::vector<delivery> deliveries;
+  /// Tokens that no task carries on.
+  std::vector<group_mark> spent_marks;
+  std::vector<credit> credits;
+  /// Stages for which the sender will deliver nothing more.
+  std::vector<stage_id> drained;
+};
+
+}  // namespace spillway

@@ -1,0 +1,195 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <spillway/context.hpp>
+#include <spillway/generator.hpp>
+#include <spillway/traits.hpp>
+#include <type_traits>
+
+namespace spillway {
+class options;
+}
+
+// Turns any class or callable with the right calls into a stage. Nothing here is public.
+namespace spillway::detail {
+
+/// One instance of a user's stage. Calls that are not coroutines return a complete generator.
+class any_stage {
+ public:
+  virtual ~any_stage() = default;
+  virtual void start(context& ctx) = 0;
+  virtual generator produce(context& ctx) = 0;
+  /// The inputs outlive the generator.
+  virtual generator step(const batch& inputs, context& ctx) = 0;
+  virtual generator finish(context& ctx) = 0;
+};
+
+/// What can be known of a stage without making one.
+struct stage_kind {
+  stage_traits traits = {};
+  bool is_source = false;
+  bool is_stateful = false;
+  bool takes_batches = false;
+};
+
+template <class T, class... Arguments>
+concept has_step = requires(T& stage, Arguments&&... arguments) { stage.step(arguments...); };
+
+template <class T, class Input>
+concept steps_on = has_step<T, const Input&, context&> || has_step<T, const Input&>;
+
+template <class T>
+concept produces = requires(T& stage, context& ctx) { stage.produce(ctx); } ||
+                   requires(T& stage) { stage.produce(); };
+
+template <class T>
+concept saves = requires(T& stage) { stage.save(); };
+
+/// Gives a callable the names that a class would have.
+template <class Function>
+struct function_stage {
+  Function function;
+
+  template <class Input, class... Context>
+    requires std::is_invocable_v<Function&, const Input&, Context&...>
+  auto step(const Input& input, Context&... ctx) {
+    return function(input, ctx...);
+  }
+};
+
+template <class Function>
+struct function_source {
+  Function function;
+
+  template <class... Context>
+    requires std::is_invocable_v<Function&, Context&...>
+  generator produce(Context&... ctx) {
+    return function(ctx...);
+  }
+};
+
+/// Makes a call, and emits what it returns.
+template <class Call>
+generator emit_result(context& ctx, Call&& call) {
+  using result = decltype(call());
+  if constexpr (std::is_same_v<result, generator>) {
+    return call();
+  } else {
+    if constexpr (std::is_void_v<result>) {
+      call();
+    } else {
+      static_assert(std::is_convertible_v<result, std::optional<task>>,
+                    "a stage returns void, task, std::optional<task> or generator");
+      if (std::optional<task> output = call()) {
+        ctx.emit(*std::move(output));
+      }
+    }
+    return {};
+  }
+}
+
+template <class T>
+class stage_adapter final : public any_stage {
+  static_assert(produces<T> || steps_on<T, task> || steps_on<T, batch>,
+                "a stage needs step(task), step(batch) or, as a source, produce(); each may take a "
+                "context& last, and the input by value or by const reference");
+  static_assert(
+      saves<T> == requires(T& stage, const task& state) { stage.restore(state); },
+      "a stateful stage needs both `task save()` and `void restore(const task&)`");
+
+ public:
+  template <class... Arguments>
+  explicit stage_adapter(const Arguments&... arguments) : stage_(arguments...) {}
+
+  static stage_kind kind() {
+    stage_kind result{.is_source = produces<T>, .is_stateful = saves<T>};
+    if constexpr (!steps_on<T, task>) {
+      result.takes_batches = steps_on<T, batch>;
+    }
+    if constexpr (requires { T::traits; }) {
+      result.traits = T::traits;
+    }
+    return result;
+  }
+
+  void start(context& ctx) override {
+    if constexpr (requires { stage_.start(ctx); }) {
+      stage_.start(ctx);
+    } else if constexpr (requires { &T::start; }) {
+      stage_.start();
+    }
+  }
+
+  generator produce(context& ctx) override {
+    if constexpr (requires { stage_.produce(ctx); }) {
+      return stage_.produce(ctx);
+    } else if constexpr (produces<T>) {
+      return stage_.produce();
+    } else {
+      return {};
+    }
+  }
+
+  generator step(const batch& inputs, context& ctx) override {
+    if constexpr (steps_on<T, task>) {
+      return step_on(inputs.front(), ctx);
+    } else if constexpr (steps_on<T, batch>) {
+      return step_on(inputs, ctx);
+    } else {
+      return {};
+    }
+  }
+
+  generator finish(context& ctx) override {
+    if constexpr (requires { stage_.finish(ctx); }) {
+      return emit_result(ctx, [&] { return stage_.finish(ctx); });
+    } else if constexpr (requires { &T::finish; }) {
+      return emit_result(ctx, [&] { return stage_.finish(); });
+    } else {
+      return {};
+    }
+  }
+
+ private:
+  template <class Input>
+  generator step_on(const Input& input, context& ctx) {
+    if constexpr (has_step<T, const Input&, context&>) {
+      return emit_result(ctx, [&] { return stage_.step(input, ctx); });
+    } else {
+      return emit_result(ctx, [&] { return stage_.step(input); });
+    }
+  }
+
+  T stage_;
+};
+
+/// A kind of stage, and the way to make instances of it.
+struct stage_type {
+  stage_kind kind;
+  std::function<std::unique_ptr<any_stage>(const options&)> make;
+};
+
+/// Instances are made from `arguments`, followed by the `with` table if T takes it.
+template <class T, class... Arguments>
+stage_type stage_type_of(Arguments... arguments) {
+  return {stage_adapter<T>::kind(),
+          [... arguments = std::move(arguments)]([[maybe_unused]] const options& with) {
+            if constexpr (std::is_constructible_v<T, const Arguments&..., const options&>) {
+              return std::make_unique<stage_adapter<T>>(arguments..., with);
+            } else {
+              return std::make_unique<stage_adapter<T>>(arguments...);
+            }
+          }};
+}
+
+/// Each instance gets its own copy of `function`.
+template <class Function>
+stage_type stage_type_of_function(Function function) {
+  using stage = std::conditional_t<produces<function_source<Function>>, function_source<Function>,
+                                   function_stage<Function>>;
+  return stage_type_of<stage>(stage{std::move(function)});
+}
+
+}  // namespace spillway::detail

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <chrono>
+#include <coroutine>
+#include <exception>
+#include <spillway/task.hpp>
+#include <utility>
+#include <variant>
+
+namespace spillway {
+
+/// `co_yield next_step{}` ends a step without emitting, so that other stages get their turn.
+struct next_step {};
+
+/// `co_yield wait_until{time}` sleeps, holding no core, until `context::elapsed` reaches `time`.
+/// What a source emits afterwards counts as due at `time`, however late it is resumed.
+struct wait_until {
+  std::chrono::nanoseconds time;
+};
+
+/// The return type of work that emits many tasks or runs for long: write `co_yield task`. Each
+/// resumption is a step, perhaps on another thread, and a full queue suspends it.
+class generator {
+ public:
+  struct promise_type {
+    std::variant<next_step, task, wait_until> yielded;
+    std::exception_ptr failure;
+
+    generator get_return_object() { return generator(handle::from_promise(*this)); }
+    std::suspend_always initial_suspend() noexcept { return {}; }
+    std::suspend_always final_suspend() noexcept { return {}; }
+    std::suspend_always yield_value(task output) { return keep(std::move(output)); }
+    std::suspend_always yield_value(next_step pause) { return keep(pause); }
+    std::suspend_always yield_value(wait_until pause) { return keep(pause); }
+    void return_void() {}
+    void unhandled_exception() { failure = std::current_exception(); }
+    void await_transform() = delete;  // Nothing could resume a co_await.
+
+   private:
+    template <class T>
+    std::suspend_always keep(T value) {
+      yielded = std::move(value);
+      return {};
+    }
+  };
+
+  /// Work that is already complete.
+  generator() = default;
+  generator(generator&& other) noexcept : coroutine_(std::exchange(other.coroutine_, {})) {}
+  generator& operator=(generator&& other) noexcept {
+    std::swap(coroutine_, other.coroutine_);
+    return *this;
+  }
+  ~generator() {
+    if (coroutine_) {
+      coroutine_.destroy();
+    }
+  }
+
+ private:
+  friend class stage_instance;
+  using handle = std::coroutine_handle<promise_type>;
+  explicit generator(handle coroutine) : coroutine_(coroutine) {}
+
+  handle coroutine_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <source_location>
+#include <spillway/detail/stage_type.hpp>
+#include <spillway/options.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace spillway {
+
+namespace detail {
+struct description;
+struct pipeline_access;
+
+/// A name, and the line of the caller's program that gave it.
+struct placed_name {
+  template <class Text>
+    requires std::is_constructible_v<std::string, Text>
+  placed_name(Text&& given, std::source_location caller = std::source_location::current())
+      : text(std::forward<Text>(given)), where(caller) {}
+
+  std::string text;
+  std::source_location where;
+};
+}  // namespace detail
+
+/// A stage of a pipeline. Each call sets the key of the same name in the pipeline file.
+class stage_ref {
+ public:
+  /// Each call adds an input: a stage, an `output` of one, or a name.
+  stage_ref from(const stage_ref& input);
+  stage_ref from(std::string_view input);
+  stage_ref follows(const stage_ref& leader);
+  stage_ref follows(std::string_view leader);
+  stage_ref gather(const stage_ref& origin);
+
+  stage_ref share(double fraction);
+  stage_ref deadline(std::chrono::nanoseconds limit);
+  stage_ref batch(std::size_t tasks);
+  stage_ref queue(std::size_t tasks);
+  stage_ref queue_bytes(std::size_t bytes);
+  stage_ref width(double cores);
+  stage_ref instances(std::size_t most);
+  stage_ref devices(const std::vector<std::string>& kinds);
+  stage_ref nodes(const std::vector<int>& ranks);
+  stage_ref with(const json& options);
+
+  /// One of this stage's named outputs, for `from` or `follows`.
+  [[nodiscard]] std::string output(std::string_view name) const;
+
+ private:
+  friend class pipeline;
+  stage_ref(std::shared_ptr<detail::description> description, std::string name);
+
+  std::shared_ptr<detail::description> description_;
+  std::string name_;
+};
+
+/// Stages and the edges between them. Mistakes are reported when it is checked or run.
+class pipeline {
+ public:
+  explicit pipeline(const std::string& name = "pipeline");
+  pipeline(pipeline&&) noexcept = default;
+  pipeline& operator=(pipeline&&) noexcept = default;
+
+  /// Reads a pipeline file. Stages can be added to the result.
+  static pipeline load(const std::filesystem::path& file);
+
+  /// A stage whose instances are each made from `arguments`.
+  template <class T, class... Arguments>
+  stage_ref add(const detail::placed_name& name, Arguments... arguments) {
+    return add_type(name, detail::stage_type_of<T>(std::move(arguments)...));
+  }
+
+  /// A stage whose instances are copies of `function`, called as `step` or `produce` would be.
+  template <class Function>
+    requires(!std::is_convertible_v<Function, std::string_view>)
+  stage_ref add(const detail::placed_name& name, Function function) {
+    return add_type(name, detail::stage_type_of_function(std::move(function)));
+  }
+
+  /// A built-in stage, or one from a plug-in.
+  stage_ref add(const detail::placed_name& name, std::string_view uses);
+
+  void policy(std::string_view name);
+
+ private:
+  friend struct detail::pipeline_access;
+  stage_ref add_type(const detail::placed_name& name, detail::stage_type type);
+
+  std::shared_ptr<detail::description> description_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,123 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <ranges>
+#include <span>
+#include <type_traits>
+#include <vector>
+
+struct DLManagedTensor;
+
+namespace spillway {
+
+/// The numbers are part of the wire format.
+enum class dtype : std::uint8_t {
+  boolean,
+  int8,
+  int16,
+  int32,
+  int64,
+  uint8,
+  uint16,
+  uint32,
+  uint64,
+  float16,
+  bfloat16,
+  float32,
+  float64,
+};
+
+namespace detail {
+struct tensor_body;
+struct tensor_access;
+
+template <class T>
+consteval dtype dtype_of() {
+  if constexpr (std::is_same_v<T, bool>) {
+    return dtype::boolean;
+  } else if constexpr (std::is_same_v<T, float>) {
+    return dtype::float32;
+  } else if constexpr (std::is_same_v<T, double>) {
+    return dtype::float64;
+  } else {
+    static_assert(std::is_integral_v<T>, "a tensor holds bool, integers, float or double");
+    const auto smallest = static_cast<int>(std::is_signed_v<T> ? dtype::int8 : dtype::uint8);
+    return static_cast<dtype>(smallest + (sizeof(T) > 1) + (sizeof(T) > 2) + (sizeof(T) > 4));
+  }
+}
+}  // namespace detail
+
+/// An array of up to eight dimensions, in DLPack's layout. Copies share their elements until one
+/// is written to, so passing a tensor on costs nothing and never lets one stage disturb another.
+/// Misuse throws std::invalid_argument.
+class tensor {
+ public:
+  /// One dimension of no bytes.
+  tensor();
+  /// Zeros. An empty shape makes a scalar.
+  tensor(dtype type, const std::vector<std::int64_t>& shape);
+
+  /// A copy of `values`, which fill `shape` in row-major order.
+  template <std::ranges::contiguous_range Range>
+  static tensor of(const Range& values, const std::vector<std::int64_t>& shape) {
+    return copy_of(detail::dtype_of<std::ranges::range_value_t<Range>>(), shape,
+                   std::as_bytes(std::span(values)));
+  }
+  /// A copy of `values`, in one dimension.
+  template <std::ranges::contiguous_range Range>
+  static tensor of(const Range& values) {
+    return of(values, {std::ranges::ssize(values)});
+  }
+
+  /// Takes over `source` without a copy. Its deleter is called even if it is refused.
+  static tensor from_dlpack(DLManagedTensor* source);
+  /// Shares the elements, for reading. The caller calls the result's deleter.
+  [[nodiscard]] DLManagedTensor* to_dlpack() const;
+
+  [[nodiscard]] dtype type() const;
+  [[nodiscard]] std::span<const std::int64_t> shape() const;
+  /// In elements.
+  [[nodiscard]] std::span<const std::int64_t> strides() const;
+  /// The number of elements.
+  [[nodiscard]] std::size_t size() const;
+  [[nodiscard]] std::size_t size_bytes() const;
+
+  /// The elements in row-major order. Refuses a view that is not contiguous.
+  [[nodiscard]] std::span<const std::byte> bytes() const;
+  template <class T>
+  [[nodiscard]] std::span<const T> values() const {
+    expect(detail::dtype_of<T>());
+    return {reinterpret_cast<const T*>(bytes().data()), size()};
+  }
+
+  /// The elements for writing, copied first if they are shared or not contiguous. Finish writing
+  /// before the tensor is copied or emitted.
+  [[nodiscard]] std::span<std::byte> mutable_bytes();
+  template <class T>
+  [[nodiscard]] std::span<T> mutable_values() {
+    expect(detail::dtype_of<T>());
+    return {reinterpret_cast<T*>(mutable_bytes().data()), size()};
+  }
+
+  [[nodiscard]] bool is_contiguous() const;
+  /// This tensor, or a row-major copy if it is not contiguous.
+  [[nodiscard]] tensor contiguous() const;
+  /// A view with two axes exchanged.
+  [[nodiscard]] tensor transposed(std::size_t first = 0, std::size_t second = 1) const;
+  /// A view of every `step`th position in [start, stop) along an axis.
+  [[nodiscard]] tensor sliced(std::size_t axis, std::int64_t start, std::int64_t stop,
+                              std::int64_t step = 1) const;
+
+ private:
+  friend struct detail::tensor_access;
+  explicit tensor(std::shared_ptr<const detail::tensor_body> body);
+  static tensor copy_of(dtype type, const std::vector<std::int64_t>& shape,
+                        std::span<const std::byte> bytes);
+  void expect(dtype wanted) const;
+
+  std::shared_ptr<const detail::tensor_body> body_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace spillway {
+
+/// What a stage class says of itself, where the defaults do not fit:
+///
+///     static inline const spillway::stage_traits traits{.outputs = {"weights"}};
+struct stage_traits {
+  /// Outputs beside the main one, which other stages name as "stage.output".
+  std::vector<std::string> outputs = {};
+  /// It waits rather than computes, so it takes no partition: it has one instance, on a thread of
+  /// its own, and may block.
+  bool only_waits = false;
+  /// It writes into the run folder, so it runs on rank 0.
+  bool writes_files = false;
+  /// The `batch` that applies where the pipeline states none.
+  std::size_t batch = 1;
+};
+
+}  // namespace spillway

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <spillway/task.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway {
+
+struct node_settings {
+  int rank = 0;
+  /// Tells this run's messages from any other's.
+  std::uint64_t run_id = 0;
+  /// The core of each partition, by its number in the OS.
+  std::vector<int> cores;
+  /// The number of different cores that all the nodes have together.
+  int cores_in_run = 0;
+  /// An absolute path. Its `nodes` folder exists.
+  std::filesystem::path out;
+};
+
+/// Called from the node's threads.
+struct node_observer {
+  /// On rank 0, a few times a second: the report so far.
+  std::function<void(const json& report)> progress;
+  /// A line for the user. It is already in the node's log.
+  std::function<void(const std::string& line)> notice;
+};
+
+/// One process's part in a run: its lanes, actors and links.
+class node {
+ public:
+  /// `planned` must outlive the node.
+  node(const plan& planned, node_settings settings, node_observer observer);
+  node(const node&) = delete;
+  node& operator=(const node&) = delete;
+  /// Waits for the steps that are still running, and destroys the stages' instances.
+  ~node();
+
+  /// Bytes that let other nodes reach this one. Empty in a run of one node.
+  [[nodiscard]] std::string address() const;
+  /// Joins the other nodes, whose addresses are given by rank, and begins when all have.
+  void start(const std::vector<std::string>& addresses);
+
+  /// On rank 0, from any thread: ends the sources, and completes what they have emitted.
+  void drain();
+  /// On rank 0, from any thread: a node's process has ended unasked, so the run fails.
+  void lose(int rank, const std::string& cause);
+
+  /// Blocks until the run has ended. Rank 0 returns the report, and the others null. After a
+  /// failure, steps may still be running.
+  json wait();
+
+ private:
+  struct parts;
+  std::unique_ptr<parts> parts_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/data/time.hpp"
+
+namespace spillway {
+
+/// Durations counted in buckets at most 1.6% wide, so that memory does not grow with the tasks.
+struct latency_histogram {
+  /// Grows to reach the longest duration seen.
+  std::vector<std::uint64_t> buckets;
+
+  void record(duration latency);
+  void merge(const latency_histogram& other);
+  /// Zero if nothing was recorded.
+  [[nodiscard]] duration quantile(double fraction) const;
+};
+
+}  // namespace spillway

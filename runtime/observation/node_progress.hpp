@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "runtime/data/time.hpp"
+#include "runtime/observation/latency_histogram.hpp"
+
+namespace spillway {
+
+/// What one stage has done on one node.
+struct stage_progress {
+  std::uint64_t completed = 0;
+  std::uint64_t failed = 0;
+  std::uint64_t emitted = 0;
+  std::uint64_t spilled = 0;
+  /// Completed after their deadline.
+  std::uint64_t late = 0;
+  /// Waiting now.
+  std::uint64_t queued = 0;
+  /// Device time spent in steps.
+  duration busy{};
+  duration borrowed{};
+  /// Time for which steps held a lane, computing or not.
+  duration occupied{};
+  latency_histogram latency;
+};
+
+struct node_progress {
+  std::vector<stage_progress> stages;
+  run_time first_task = never;
+  run_time last_task{};
+  /// Every stage has ended here.
+  bool finished = false;
+
+  /// Nothing here can move until a message comes.
+  bool at_rest = false;
+  std::uint64_t messages_sent = 0;
+  std::uint64_t messages_received = 0;
+  /// While at rest, what each stage with work is waiting for.
+  std::vector<std::string> waits;
+};
+
+}  // namespace spillway

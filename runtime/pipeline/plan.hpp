@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <spillway/detail/stage_type.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/data/time.hpp"
+
+namespace spillway {
+
+/// A position in `plan::stages`.
+using stage_id = std::size_t;
+
+/// What a pipeline is planned for.
+struct cluster_shape {
+  /// The cores of each node, by rank.
+  std::vector<int> cores;
+};
+
+struct planned_output {
+  /// Empty for the main output.
+  std::string name;
+  /// The stages that name it in `from`, each once.
+  std::vector<stage_id> consumers;
+  std::vector<stage_id> followers;
+};
+
+struct followed_output {
+  stage_id stage = 0;
+  /// A position in that stage's `outputs`.
+  std::size_t output = 0;
+  /// As `follows` spells it.
+  std::string name;
+};
+
+struct planned_stage {
+  std::string name;
+  /// Empty for a stage that a program defines.
+  std::string uses;
+  detail::stage_kind kind;
+  /// Makes an instance. May be called from several threads at once.
+  std::function<std::unique_ptr<detail::any_stage>()> make;
+
+  /// The main output, then the named ones.
+  std::vector<planned_output> outputs;
+  /// The stages that it takes tasks from, each once.
+  std::vector<stage_id> inputs;
+  std::vector<followed_output> follows;
+  /// The stage whose tasks' descendants this one gathers.
+  std::optional<stage_id> gather;
+  /// The gathering stages that wait for what this stage emits: it is their origin, or lies on a
+  /// path of `from` edges between their origin and them.
+  std::vector<stage_id> gathered_by;
+  /// It follows a leader that can be held up by a stage that also feeds it. Until the first version
+  /// comes, its queue must grow past the limit or the two would wait for each other.
+  bool queue_stretches = false;
+
+  std::optional<double> share;
+  std::optional<duration> deadline;
+  /// The most tasks in one step. Always 1 unless the stage takes batches.
+  std::size_t batch = 1;
+  /// The partitions that one step needs.
+  int width = 1;
+  /// The most instances in the whole run: 1 for a source, a stateful stage or one that only waits.
+  std::optional<std::size_t> instances;
+  /// At most one is set. With neither, the runtime sizes the queue.
+  std::optional<std::size_t> queue_tasks;
+  std::optional<std::size_t> queue_bytes;
+
+  /// The ranks that run it, ascending. A stage has just one if it has a single instance, gathers,
+  /// is followed or writes files. Never more than `instances`.
+  std::vector<int> hosts;
+  /// The partitions guaranteed to it on each node, by rank. Above 0 on each of its hosts, unless it
+  /// only waits.
+  std::vector<double> guaranteed;
+
+  [[nodiscard]] bool takes_partition() const { return !kind.traits.only_waits; }
+  [[nodiscard]] bool runs_on(int rank) const {
+    for (const int host : hosts) {
+      if (host == rank) {
+        return true;
+      }
+    }
+    return false;
+  }
+};
+
+/// A pipeline that has been checked, and placed on a cluster. Every node works from an equal copy.
+struct plan {
+  std::string name;
+  std::string policy;
+  cluster_shape cluster;
+  /// Every stage comes after those that it takes tasks from.
+  std::vector<planned_stage> stages;
+
+  [[nodiscard]] int nodes() const { return static_cast<int>(cluster.cores.size()); }
+};
+
+}  // namespace spillway

@@ -1,0 +1,23 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+# Headers of every layer, with the code coming from libspillway.
+add_library(spillway_internals INTERFACE)
+target_include_directories(spillway_internals INTERFACE ${PROJECT_SOURCE_DIR})
+target_link_libraries(spillway_internals INTERFACE spillway fmt::fmt)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(spillway_test_support STATIC ${support_sources})
+target_link_libraries(spillway_test_support PUBLIC spillway_internals GTest::gmock)
+target_compile_definitions(spillway_test_support PRIVATE
+  SPILLWAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}" SPILLWAY_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+# spillway_add_tests(FOLDER LIBRARIES...): the program FOLDER_tests, from that folder's sources.
+function(spillway_add_tests folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${folder}_tests ${sources})
+  target_link_libraries(${folder}_tests PRIVATE spillway_test_support GTest::gtest_main ${ARGN})
+  set_target_properties(${folder}_tests PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST)
+endfunction()

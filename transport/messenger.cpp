@@ -1,0 +1,1 @@
+#include "transport/messenger.hpp"

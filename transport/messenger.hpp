@@ -1,0 +1,52 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "gpu/buffer.hpp"
+
+namespace spillway::transport {
+
+/// A Cap'n Proto header, and the buffers that travel beside it.
+struct message {
+  std::vector<std::uint64_t> header;
+  std::vector<gpu::buffer> buffers;
+};
+
+/// One node's UCX worker and its endpoints. Messages to a peer arrive whole and in order. It
+/// listens on loopback alone, and uses no CPU while nothing moves.
+class messenger {
+ public:
+  /// Called on the messenger's own thread, one at a time.
+  struct handlers {
+    std::function<void(int rank, message)> received;
+    /// At most once for a peer. What is sent to it afterwards is discarded.
+    std::function<void(int rank, std::string cause)> lost;
+  };
+
+  /// Messages that do not carry `run_id` are ignored.
+  messenger(int rank, std::uint64_t run_id);
+  messenger(const messenger&) = delete;
+  messenger& operator=(const messenger&) = delete;
+  /// Closes without waiting for anything still unsent.
+  ~messenger();
+
+  /// Bytes that let other nodes reach this one.
+  [[nodiscard]] std::string address() const;
+  /// Connects to every other rank, and starts delivering.
+  void connect(const std::vector<std::string>& addresses, handlers on);
+  /// From any thread, handlers included. Never blocks: the caller bounds what is in flight.
+  void send(int rank, message outgoing);
+  /// Waits at most `patience` for sent messages to leave. No handler runs after it returns.
+  void close(std::chrono::milliseconds patience);
+
+ private:
+  class worker;
+  std::unique_ptr<worker> worker_;
+};
+
+}  // namespace spillway::transport
