@@ -63,6 +63,8 @@ struct planned_stage {
   std::optional<duration> deadline;
   /// The most tasks in one step. Always 1 unless the stage takes batches.
   std::size_t batch = 1;
+  /// The pipeline states a larger batch, but the stage's step takes one task.
+  bool batch_has_no_effect = false;
   /// The partitions that one step needs.
   int width = 1;
   /// The most instances in the whole run: 1 for a source, a stateful stage or one that only waits.

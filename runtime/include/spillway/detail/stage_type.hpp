@@ -32,6 +32,7 @@ struct stage_kind {
   bool is_source = false;
   bool is_stateful = false;
   bool takes_batches = false;
+  bool takes_input = false;
 };
 
 template <class T, class... Arguments>
@@ -108,6 +109,7 @@ class stage_adapter final : public any_stage {
     if constexpr (!steps_on<T, task>) {
       result.takes_batches = steps_on<T, batch>;
     }
+    result.takes_input = steps_on<T, task> || result.takes_batches;
     if constexpr (requires { T::traits; }) {
       result.traits = T::traits;
     }

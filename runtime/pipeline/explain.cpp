@@ -1,0 +1,152 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "runtime/pipeline/planner.hpp"
+
+namespace spillway {
+namespace {
+
+using row = std::array<std::string, 8>;
+
+/// "0-2,5" for 0, 1, 2 and 5.
+std::string rank_list(const std::vector<int>& ranks) {
+  std::vector<std::string> runs;
+  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
+      ++last;
+    }
+    runs.push_back(first == last ? fmt::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+  }
+  return fmt::to_string(fmt::join(runs, ","));
+}
+
+std::string in_units(double amount, double step, const std::array<std::string_view, 4>& units) {
+  std::size_t unit = 0;
+  for (; amount >= step && unit + 1 < units.size(); ++unit) {
+    amount /= step;
+  }
+  return fmt::format("{:g} {}", amount, units[unit]);
+}
+
+/// What each stage takes tasks from, spelt as in `from`.
+std::vector<std::vector<std::string>> senders_of(const plan& planned) {
+  std::vector<std::vector<std::string>> senders(planned.stages.size());
+  for (const planned_stage& stage : planned.stages) {
+    for (const planned_output& output : stage.outputs) {
+      for (const stage_id consumer : output.consumers) {
+        senders[consumer].push_back(stage.name + (output.name.empty() ? "" : ".") + output.name);
+      }
+    }
+  }
+  return senders;
+}
+
+std::string edges_of(const planned_stage& stage, const std::vector<std::string>& senders,
+                     const plan& planned) {
+  std::string text =
+      senders.empty() ? "(source)" : fmt::format("from {}", fmt::join(senders, ", "));
+  for (const followed_output& leader : stage.follows) {
+    text += (&leader == &stage.follows.front() ? "; follows " : ", ") + leader.name;
+  }
+  return stage.gather ? text + "; gathers " + planned.stages[*stage.gather].name : text;
+}
+
+std::string queue_of(const planned_stage& stage) {
+  if (stage.queue_bytes) {
+    return in_units(static_cast<double>(*stage.queue_bytes), 1024, {"B", "KiB", "MiB", "GiB"});
+  }
+  if (stage.queue_tasks) {
+    return fmt::to_string(*stage.queue_tasks);
+  }
+  return stage.kind.is_source ? "-" : "auto";
+}
+
+row row_of(const planned_stage& stage, std::string edges) {
+  const double cores = std::reduce(stage.guaranteed.begin(), stage.guaranteed.end());
+  const std::string batch = stage.gather ? "group" : fmt::to_string(stage.batch);
+  return {stage.name,
+          stage.uses.empty() ? "(program)" : stage.uses,
+          std::move(edges),
+          rank_list(stage.hosts),
+          stage.takes_partition() ? fmt::format("{:.{}f}", cores, cores < 0.01 ? 4 : 2) : "-",
+          stage.kind.is_source ? "-" : batch,
+          queue_of(stage),
+          stage.deadline ? in_units(static_cast<double>(stage.deadline->count()), 1000,
+                                    {"ns", "us", "ms", "s"})
+                         : "-"};
+}
+
+std::string table_of(const std::vector<row>& rows) {
+  // One stage with many inputs must not push every other row off the screen.
+  constexpr std::size_t widest_column = 60;
+  std::array<std::size_t, std::tuple_size_v<row>> widths{};
+  for (const row& cells : rows) {
+    for (std::size_t column = 0; column < cells.size(); ++column) {
+      widths[column] = std::max(widths[column], std::min(cells[column].size(), widest_column));
+    }
+  }
+  std::string text;
+  for (const row& cells : rows) {
+    for (std::size_t column = 0; column + 1 < cells.size(); ++column) {
+      text += fmt::format("{:<{}}  ", cells[column], widths[column]);
+    }
+    text += cells.back() + '\n';
+  }
+  return text;
+}
+
+std::string_view policy_in_words(std::string_view policy) {
+  if (policy == "silo") {
+    return "each stage runs only on its guaranteed cores, and nothing is lent";
+  }
+  if (policy == "shared") {
+    return "first come, first served on every core, so the guarantees do not apply";
+  }
+  return "each stage has its guaranteed cores whenever it has work, and lends them when idle";
+}
+
+std::string notes_on(const planned_stage& stage) {
+  std::string notes;
+  if (stage.batch_has_no_effect) {
+    notes += fmt::format("\"{}\" takes one task a step, so its batch stays 1.\n", stage.name);
+  }
+  if (stage.width > 1) {
+    notes += fmt::format("\"{}\" needs {} cores for each step.\n", stage.name, stage.width);
+  }
+  if (stage.queue_stretches) {
+    notes += fmt::format(
+        "The queue of \"{}\" may pass its limit until the first version of what it follows "
+        "comes.\n",
+        stage.name);
+  }
+  return notes;
+}
+
+}  // namespace
+
+std::string explain(const plan& planned) {
+  const auto senders = senders_of(planned);
+  std::vector<row> rows{
+      {"stage", "uses", "input", "nodes", "guaranteed cores", "batch", "queue", "deadline"}};
+  std::string notes;
+  for (stage_id id = 0; id < planned.stages.size(); ++id) {
+    const planned_stage& stage = planned.stages[id];
+    rows.push_back(row_of(stage, edges_of(stage, senders[id], planned)));
+    notes += notes_on(stage);
+  }
+  if (std::ranges::any_of(planned.stages,
+                          [](const auto& stage) { return queue_of(stage) == "auto"; })) {
+    notes += "An automatic queue holds about 100 ms of work: 16 to 1,024 tasks, at most 64 MiB.\n";
+  }
+  const int cores = std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end());
+  return fmt::format("Pipeline \"{}\" on {} node{} with {} core{}{}\n\n{}\nPolicy {}: {}.\n{}",
+                     planned.name, planned.nodes(), planned.nodes() == 1 ? "" : "s", cores,
+                     cores == 1 ? "" : "s", planned.nodes() == 1 ? "" : " in all", table_of(rows),
+                     planned.policy, policy_in_words(planned.policy), notes);
+}
+
+}  // namespace spillway

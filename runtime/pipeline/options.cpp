@@ -1,0 +1,181 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <mutex>
+#include <spillway/error.hpp>
+#include <spillway/options.hpp>
+
+#include "runtime/pipeline/setting_reader.hpp"
+#include "runtime/pipeline/stage_maker.hpp"
+#include "runtime/pipeline/suggestion.hpp"
+
+namespace spillway {
+
+struct stage_maker::recipe {
+  /// Begins each message: `stage "train": `.
+  std::string owner;
+  detail::stage_type type;
+  setting with;
+};
+
+/// What one instance has asked of its stage's `with` table.
+struct detail::options_state {
+  explicit options_state(std::shared_ptr<const stage_maker::recipe> of) : stage(std::move(of)) {}
+
+  void note_asked(std::string_view key) {
+    const std::scoped_lock lock(mutex_);
+    if (std::ranges::count(asked_, key) == 0) {
+      asked_.emplace_back(key);
+    }
+  }
+
+  [[nodiscard]] std::vector<std::string> asked() {
+    const std::scoped_lock lock(mutex_);
+    return asked_;
+  }
+
+  [[nodiscard]] std::string subject(std::string_view key) const {
+    return fmt::format("{}option \"{}\"", stage->owner, key);
+  }
+
+  std::shared_ptr<const stage_maker::recipe> stage;
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::string> asked_;
+};
+
+namespace {
+
+json json_of(const setting& read) {
+  if (read.is_table() || read.is_list()) {
+    json result = read.is_table() ? json::object() : json::array();
+    for (const setting& child : read.children()) {
+      (read.is_table() ? result[child.key()] : result.emplace_back()) = json_of(child);
+    }
+    return result;
+  }
+  return std::visit(
+      []<class T>(const T& value) {
+        if constexpr (std::is_same_v<T, std::vector<std::uint8_t>>) {
+          return json::binary(value);
+        } else {
+          return json(value);
+        }
+      },
+      read.value());
+}
+
+template <class T>
+T read_as(const setting_reader& value) {
+  if constexpr (std::is_same_v<T, bool>) {
+    return value.boolean();
+  } else if constexpr (std::is_integral_v<T>) {
+    using as_signed = std::make_signed_t<T>;
+    return static_cast<T>(
+        value.whole_number(std::numeric_limits<T>::min(), std::numeric_limits<as_signed>::max()));
+  } else if constexpr (std::is_same_v<T, double>) {
+    return value.number();
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return value.text();
+  } else if constexpr (std::is_same_v<T, duration>) {
+    return value.time_span();
+  } else if constexpr (std::is_same_v<T, std::filesystem::path>) {
+    return value.input_path();
+  } else if constexpr (std::is_same_v<T, json>) {
+    return json_of(value.raw());
+  } else {
+    T list;
+    for (const setting_reader& item : value.items()) {
+      list.push_back(read_as<typename T::value_type>(item));
+    }
+    return list;
+  }
+}
+
+/// A constructor that misses an option gives up before its misspelling can be found unasked for.
+std::string misspelling_hint(detail::options_state& state) {
+  const setting& with = state.stage->with;
+  const std::vector<std::string> asked = state.asked();
+  std::vector<std::string> absent = asked;
+  std::erase_if(absent, [&](const std::string& key) { return with.find(key) != nullptr; });
+  for (const setting& entry : with.children()) {
+    const auto meant = nearest_name(entry.key(), absent);
+    if (meant && std::ranges::count(asked, entry.key()) == 0) {
+      return fmt::format("Did you mean \"{}\" for \"{}\"?", *meant, entry.key());
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+options::options(std::shared_ptr<detail::options_state> state) : state_(std::move(state)) {}
+
+template <class T>
+std::optional<T> options::find(std::string_view key) const {
+  state_->note_asked(key);
+  const setting* value = state_->stage->with.find(key);
+  if (value == nullptr) {
+    return std::nullopt;
+  }
+  return std::optional<T>(std::in_place, read_as<T>({*value, state_->subject(key)}));
+}
+
+template std::optional<bool> options::find(std::string_view) const;
+template std::optional<int> options::find(std::string_view) const;
+template std::optional<std::int64_t> options::find(std::string_view) const;
+template std::optional<std::size_t> options::find(std::string_view) const;
+template std::optional<double> options::find(std::string_view) const;
+template std::optional<std::string> options::find(std::string_view) const;
+template std::optional<duration> options::find(std::string_view) const;
+template std::optional<json> options::find(std::string_view) const;
+template std::optional<std::filesystem::path> options::find(std::string_view) const;
+template std::optional<std::vector<std::int64_t>> options::find(std::string_view) const;
+template std::optional<std::vector<double>> options::find(std::string_view) const;
+template std::optional<std::vector<std::string>> options::find(std::string_view) const;
+
+void options::refuse(std::string_view key, std::string_view cause) const {
+  const setting& with = state_->stage->with;
+  const setting* value = with.find(key);
+  std::string message = fmt::format("{} {}", state_->subject(key), cause);
+  if (const std::string hint = misspelling_hint(*state_); !hint.empty()) {
+    message += (message.ends_with('.') || message.ends_with('?') ? " " : ". ") + hint;
+  }
+  (value != nullptr ? *value : with).where().refuse(message);
+}
+
+stage_maker::stage_maker(const std::string& stage, detail::stage_type type, setting with)
+    : recipe_(std::make_shared<recipe>(
+          recipe{fmt::format("stage \"{}\": ", stage), std::move(type), std::move(with)})) {}
+
+std::unique_ptr<detail::any_stage> stage_maker::operator()() const {
+  return recipe_->type.make(options(std::make_shared<detail::options_state>(recipe_)));
+}
+
+void stage_maker::check() const {
+  const auto state = std::make_shared<detail::options_state>(recipe_);
+  const place& where = recipe_->with.where();
+  try {
+    recipe_->type.make(options(state));
+  } catch (const std::exception& error) {
+    // What `options` throws has its place already.
+    if (std::string_view(error.what()).find(": " + recipe_->owner) != std::string_view::npos) {
+      throw pipeline_error(error.what());
+    }
+    where.refuse(fmt::format("{}cannot be made: {}", recipe_->owner, error.what()));
+  } catch (...) {
+    where.refuse(recipe_->owner + "cannot be made: it threw something that is no std::exception");
+  }
+  const std::vector<std::string> asked = state->asked();
+  for (const setting& entry : recipe_->with.children()) {
+    if (std::ranges::count(asked, entry.key()) == 0) {
+      entry.where().refuse(
+          fmt::format("{}there is no option \"{}\". {}", recipe_->owner, entry.key(),
+                      asked.empty() ? "This stage takes none." : suggest(entry.key(), asked)));
+    }
+  }
+}
+
+}  // namespace spillway

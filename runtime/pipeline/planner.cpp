@@ -1,0 +1,100 @@
+#include "runtime/pipeline/planner.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <spillway/error.hpp>
+
+#include "runtime/pipeline/availability.hpp"
+#include "runtime/pipeline/description.hpp"
+#include "runtime/pipeline/edges.hpp"
+#include "runtime/pipeline/needs.hpp"
+#include "runtime/pipeline/stage_catalog.hpp"
+#include "runtime/pipeline/stage_keys.hpp"
+#include "runtime/pipeline/stretching_queues.hpp"
+#include "runtime/pipeline/toml_settings.hpp"
+
+namespace spillway {
+namespace {
+
+constexpr std::size_t max_stages = 10'000;
+
+void apply_overrides(setting& document, const overrides& changes) {
+  for (const std::string& assignment : changes.settings) {
+    apply_assignment(document, assignment);
+  }
+  setting& header = document.find_or_set("pipeline", setting::table(document.where()));
+  if (!changes.policy.empty()) {
+    header.set("policy", {changes.policy, place("--policy " + changes.policy)});
+  }
+}
+
+void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
+  constexpr std::string_view owner = "[pipeline]: ";
+  check_keys(setting_reader(header, "pipeline").table(), owner,
+             {"name", "policy", "policy_with", "plugins"});
+  refuse_unavailable(header, owner);
+  if (const setting* name = header.find("name")) {
+    planned.name = setting_reader(*name, "the pipeline's name").text();
+  }
+  if (const setting* policy = header.find("policy")) {
+    planned.policy = setting_reader(*policy, "the policy").one_of({"cascade", "silo", "shared"});
+  }
+  if (const setting* plugins = header.find("plugins")) {
+    for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {
+      catalog.load_plugin(entry);
+    }
+  }
+}
+
+std::vector<stage_entry> read_stages(const detail::description& described,
+                                     const stage_catalog& catalog) {
+  const setting* tables = described.document.find("stages");
+  if (tables != nullptr && !tables->is_table()) {
+    setting_reader(*tables, "stages").must_be("tables with headers like [stages.NAME]");
+  }
+  if (tables == nullptr || tables->children().empty()) {
+    described.document.where().refuse(
+        "there are no stages. Add a source, such as [stages.source] with uses = \"arrivals\".");
+  }
+  if (tables->children().size() > max_stages) {
+    tables->children()[max_stages].where().refuse(fmt::format(
+        "a pipeline may have {} stages, and this has {}", max_stages, tables->children().size()));
+  }
+  std::vector<stage_entry> stages;
+  for (const setting& table : tables->children()) {
+    stages.push_back(read_stage(table, described, catalog));
+  }
+  return stages;
+}
+
+}  // namespace
+
+plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes) {
+  if (cluster.cores.empty() || std::ranges::min(cluster.cores) < 1) {
+    throw pipeline_error("a run needs at least one node, and each node at least one core");
+  }
+  detail::description described = detail::pipeline_access::description_of(stages);
+  if (!described.mistakes.empty()) {
+    throw pipeline_error(described.mistakes.front());
+  }
+  apply_overrides(described.document, changes);
+  check_keys(described.document, "at the top level ", {"pipeline", "stages"});
+
+  plan planned{.name = described.default_name, .policy = "cascade", .cluster = cluster};
+  stage_catalog catalog;
+  read_header(*described.document.find("pipeline"), planned, catalog);
+  std::vector<stage_entry> entries = read_stages(described, catalog);
+  connect(entries);
+  std::vector<placement> placed = place_stages(check_needs(entries, cluster), cluster.cores);
+  for (stage_id id = 0; id < entries.size(); ++id) {
+    check_options(entries[id]);
+    planned_stage& stage = planned.stages.emplace_back(std::move(entries[id].planned));
+    stage.hosts = std::move(placed[id].hosts);
+    stage.guaranteed = std::move(placed[id].guaranteed);
+  }
+  mark_stretching_queues(planned.stages);
+  return planned;
+}
+
+}  // namespace spillway

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "runtime/pipeline/description.hpp"
+#include "runtime/pipeline/stage_entry.hpp"
+
+namespace spillway {
+
+class stage_catalog;
+
+/// Checks all that one stage's table says of the stage alone: not its edges, nodes or options.
+stage_entry read_stage(const setting& table, const detail::description& described,
+                       const stage_catalog& catalog);
+
+/// Makes the stage once, which checks its options. Last of all, since a constructor may be slow.
+void check_options(const stage_entry& stage);
+
+}  // namespace spillway

@@ -1,0 +1,106 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <spillway/plugin.hpp>
+
+#include "runtime/data/time.hpp"
+#include "runtime/stages/bounded_option.hpp"
+#include "runtime/stages/built_in.hpp"
+#include "runtime/stages/trace.hpp"
+
+namespace spillway {
+namespace {
+
+/// Some thirty years. Later moments are brought forward to it, so that none overflows.
+constexpr double last_second = 1e9;
+
+run_time moment_at(double seconds) {
+  return run_time(std::llround(std::min(seconds, last_second) * 1e9));
+}
+
+class arrivals {
+ public:
+  static inline const stage_traits traits{.only_waits = true};
+
+  explicit arrivals(const options& with)
+      : count_(with.get<std::size_t>("count", std::numeric_limits<std::size_t>::max())),
+        rate_(find_between(with, "rate", 1e-6, 1e12)),
+        bytes_(find_between<std::int64_t>(with, "bytes", 0, max_payload_bytes).value_or(0)) {
+    if (const auto seconds = find_between(with, "seconds", 0.0, last_second)) {
+      end_ = moment_at(*seconds);
+    }
+    read_trace_options(with);
+  }
+
+  generator produce(context& ctx) const {
+    if (!trace_.empty() && due_time(0) > std::chrono::minutes(1)) {
+      ctx.log(
+          fmt::format("the trace's first arrival is due after {:.0f} s", to_seconds(due_time(0))));
+    }
+    const bool is_paced = rate_ || !trace_.empty();
+    for (std::size_t index = 0; index < count_; ++index) {
+      if (is_paced) {
+        const wait_until due{due_time(index)};
+        if (due.time >= end_) {
+          break;
+        }
+        co_yield due;
+      } else if (end_ != never && ctx.elapsed() >= end_) {
+        break;
+      }
+      co_yield next_task();
+    }
+  }
+
+ private:
+  void read_trace_options(const options& with) {
+    const auto file = with.find<std::filesystem::path>("trace");
+    const auto column = with.find<std::string>("column");
+    const auto speed = find_between(with, "speed", 1e-6, 1e12);
+    if (!file) {
+      if (column || speed) {
+        with.refuse(column ? "column" : "speed", "applies only to a `trace`, and there is none");
+      }
+      return;
+    }
+    if (rate_) {
+      with.refuse("rate", "cannot go with a `trace`. Use `speed` to replay the trace faster.");
+    }
+    try {
+      trace_ = read_trace(*file, column.value_or(""));
+    } catch (const std::runtime_error& error) {
+      with.refuse("trace", fmt::format("cannot be used: {}", error.what()));
+    }
+    speed_ = speed.value_or(1);
+    count_ = std::min(count_, trace_.size());
+  }
+
+  [[nodiscard]] run_time due_time(std::size_t index) const {
+    return moment_at(rate_ ? static_cast<double>(index) / *rate_
+                           : to_seconds(trace_[index]) / speed_);
+  }
+
+  [[nodiscard]] task next_task() const {
+    task next;
+    if (bytes_ > 0) {
+      next.set_tensor("payload", tensor(dtype::uint8, payload_shape_));
+    }
+    return next;
+  }
+
+  std::size_t count_;
+  std::optional<double> rate_;
+  std::int64_t bytes_;
+  std::vector<std::int64_t> payload_shape_{bytes_};
+  run_time end_ = never;
+  std::vector<duration> trace_;
+  double speed_ = 1;
+};
+
+}  // namespace
+
+void add_arrivals(registry& stages) { stages.add<arrivals>("arrivals"); }
+
+}  // namespace spillway

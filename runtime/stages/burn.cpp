@@ -1,0 +1,89 @@
+#include <ctime>
+#include <spillway/plugin.hpp>
+
+#include "runtime/data/time.hpp"
+#include "runtime/stages/bounded_option.hpp"
+#include "runtime/stages/built_in.hpp"
+
+namespace spillway {
+namespace {
+
+duration thread_cpu_time() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return std::chrono::seconds(now.tv_sec) + duration(now.tv_nsec);
+}
+
+/// The thread's clock costs a system call, and the wall clock does not. The first never runs faster
+/// than the second, so spinning on the wall clock for what is left cannot overshoot.
+void spend(duration cpu_time) {
+  if (cpu_time == duration::zero()) {
+    return;
+  }
+  const duration end = thread_cpu_time() + cpu_time;
+  for (duration left = cpu_time; left > duration::zero(); left = end - thread_cpu_time()) {
+    const auto until = std::chrono::steady_clock::now() + left;
+    while (std::chrono::steady_clock::now() < until) {
+    }
+  }
+}
+
+duration milliseconds_option(const options& with, std::string_view key) {
+  constexpr double day_ms = 86'400'000;
+  return scaled(duration(1'000'000), find_between(with, key, 0.0, day_ms).value_or(0));
+}
+
+class burn {
+ public:
+  explicit burn(const options& with)
+      : step_time_(milliseconds_option(with, "ms")),
+        start_time_(milliseconds_option(with, "start_ms")),
+        fan_out_(with.find<std::size_t>("fan_out")),
+        bytes_(find_between<std::int64_t>(with, "bytes", 0, max_payload_bytes)) {}
+
+  void start() const { spend(start_time_); }
+
+  generator step(const task& input, context& ctx) const {
+    if (const int width = ctx.width(); width > 1) {
+      ctx.parallel_for(width, [&](std::size_t) { spend(step_time_ / width); });
+    } else {
+      spend(step_time_);
+    }
+    if (fan_out_ || bytes_) {
+      return copies_of(input);
+    }
+    ctx.emit(input);
+    return {};
+  }
+
+ private:
+  [[nodiscard]] generator copies_of(const task& input) const {
+    for (std::size_t made = 0; made < fan_out_.value_or(1); ++made) {
+      co_yield copy_of(input);
+    }
+  }
+
+  [[nodiscard]] task copy_of(const task& input) const {
+    task copy = input.derive();
+    if (!bytes_) {
+      for (auto [name, payload] : input.tensors()) {
+        std::ignore = payload.mutable_bytes();  // Copies the elements, since the input shares them.
+        copy.set_tensor(std::move(name), std::move(payload));
+      }
+    } else if (*bytes_ > 0) {
+      copy.set_tensor("payload", tensor(dtype::uint8, {*bytes_}));
+    }
+    return copy;
+  }
+
+  duration step_time_;
+  duration start_time_;
+  std::optional<std::size_t> fan_out_;
+  std::optional<std::int64_t> bytes_;
+};
+
+}  // namespace
+
+void add_burn(registry& stages) { stages.add<burn>("burn"); }
+
+}  // namespace spillway

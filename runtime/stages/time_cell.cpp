@@ -1,0 +1,220 @@
+#include "runtime/stages/time_cell.hpp"
+
+#include <date/date.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cmath>
+#include <sstream>
+#include <string>
+
+#include "runtime/pipeline/suggestion.hpp"
+
+namespace spillway {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view digits = "0123456789";
+
+bool consume(std::string_view& text, std::string_view prefix) {
+  const bool found = text.starts_with(prefix);
+  text.remove_prefix(found ? prefix.size() : 0);
+  return found;
+}
+
+void skip(std::string_view& text, std::string_view letters) {
+  text.remove_prefix(std::min(text.find_first_not_of(letters), text.size()));
+}
+
+std::string_view take_digits(std::string_view& text) {
+  const std::string_view whole = text;
+  skip(text, digits);
+  return whole.substr(0, whole.size() - text.size());
+}
+
+/// In lower case and trimmed, with the no-break spaces of spreadsheets made plain.
+std::string tidied(std::string_view cell) {
+  std::string text = lower_case(cell);
+  for (const std::string_view space : {"\u00a0", "\u202f"}) {
+    for (std::size_t at = text.find(space); at != std::string::npos; at = text.find(space, at)) {
+      text.replace(at, space.size(), 1, ' ');
+    }
+  }
+  text.erase(text.find_last_not_of(" \t") + 1);
+  return text.erase(0, text.find_first_not_of(" \t"));
+}
+
+std::optional<long double> read_number(std::string_view text, notation habit) {
+  const bool is_american = habit == notation::american;
+  std::string plain = consume(text, "-") ? "-" : "";
+  consume(text, "+");
+  const std::string_view leading = take_digits(text);
+  plain += leading;
+  if (!leading.empty() && leading.size() <= 3 && leading.front() != '0') {
+    while (consume(text, is_american ? "," : ".") || consume(text, " ") || consume(text, "'")) {
+      const std::string_view thousands = take_digits(text);
+      if (thousands.size() != 3) {
+        return std::nullopt;
+      }
+      plain += thousands;
+    }
+  }
+  if (consume(text, is_american ? "." : ",")) {
+    plain.append(".").append(take_digits(text));
+  }
+  if (!text.empty() && text.front() != 'e') {
+    return std::nullopt;
+  }
+  plain += text;
+  long double number = 0;
+  const auto [end, error] = std::from_chars(plain.data(), plain.data() + plain.size(), number);
+  return error == std::errc() && end == plain.data() + plain.size() ? std::optional(number)
+                                                                    : std::nullopt;
+}
+
+/// No trace lasts three years, and Unix times from 1973 to 2255 in one unit overlap none in
+/// another.
+std::optional<time_cell> classify(long double number) {
+  if (std::abs(number) < 1e8L) {
+    return time_cell{time_kind::seconds, duration(std::llround(number * 1e9L))};
+  }
+  for (const long double unit_ns : {1e9L, 1e6L, 1e3L, 1.0L}) {
+    if (number * unit_ns >= 1e17L && number * unit_ns < 9e18L) {
+      return time_cell{time_kind::unix_time, duration(std::llround(number * unit_ns))};
+    }
+  }
+  return std::nullopt;
+}
+
+/// Consumes the start of `text` if it has this format.
+template <class Value>
+bool take(std::string_view& text, const char* format, Value& value) {
+  std::istringstream stream{std::string(text) + '\n'};
+  stream.imbue(std::locale::classic());
+  date::from_stream(stream, format, value);
+  if (stream.fail()) {
+    return false;
+  }
+  text.remove_prefix(std::min(static_cast<std::size_t>(stream.tellg()), text.size()));
+  return true;
+}
+
+struct date_format {
+  const char* pattern;
+  std::optional<notation> only_in = {};
+};
+
+constexpr auto date_formats = std::to_array<date_format>({
+    {"%Y-%m-%d"},
+    {"%Y/%m/%d"},
+    {"%m/%d/%Y", notation::american},
+    {"%d/%m/%Y", notation::european},
+    {"%m/%d/%y", notation::american},
+    {"%d/%m/%y", notation::european},
+    {"%m-%d-%Y", notation::american},
+    {"%d-%m-%Y", notation::european},
+    {"%Y.%m.%d"},
+    {"%d.%m.%Y"},
+    {"%d.%m.%y"},
+    {"%d %b %Y"},
+    {"%d-%b-%Y"},
+    {"%d-%b-%y"},
+    {"%d/%b/%Y"},
+    {"%b %d, %Y"},
+    {"%b %d %Y"},
+    {"%a, %d %b %Y"},
+    {"%a, %b %d, %Y"},
+    {"%a %b %d %Y"},
+    {"%Y%m%d"},
+});
+
+std::optional<time_cell> take_date(std::string_view& text, notation habit) {
+  for (const date_format& format : date_formats) {
+    std::string_view rest = text;
+    date::year_month_day day{};
+    if (format.only_in.value_or(habit) == habit && take(rest, format.pattern, day) &&
+        day.year() >= date::year(1900) && day.year() < date::year(2170) &&
+        take_digits(rest).empty()) {
+      text = rest;
+      return time_cell{time_kind::date, date::sys_days(day).time_since_epoch(), !format.only_in};
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<duration> take_clock(std::string_view& text, bool follows_date) {
+  std::chrono::seconds whole{};
+  if (!take(text, "%H:%M:%S", whole) &&
+      !(follows_date && (take(text, "%H:%M", whole) || take(text, "%H%M%S", whole)))) {
+    return std::nullopt;
+  }
+  duration time = whole;
+  if (consume(text, ".") || consume(text, ",")) {
+    duration digit_value = 100ms;
+    for (const char digit : take_digits(text)) {
+      time += (digit - '0') * digit_value;
+      digit_value /= 10;
+    }
+  }
+  skip(text, " ");
+  const bool is_morning = consume(text, "am") || consume(text, "a.m.");
+  if (is_morning || consume(text, "pm") || consume(text, "p.m.")) {
+    if (time >= 13h) {
+      return std::nullopt;
+    }
+    time = time % 12h + (is_morning ? 0h : 12h);
+  }
+  return time;
+}
+
+/// How far the zone that makes up all of `text` is ahead of UTC.
+std::optional<duration> read_zone(std::string_view text) {
+  skip(text, " ");
+  std::ignore = consume(text, "z") || consume(text, "utc") || consume(text, "gmt");
+  if (text.empty()) {
+    return 0h;
+  }
+  const int sign = consume(text, "-") ? -1 : (consume(text, "+") ? 1 : 0);
+  std::chrono::minutes offset{};
+  const bool is_offset =
+      take(text, "%H:%M", offset) || take(text, "%H%M", offset) || take(text, "%H", offset);
+  return sign != 0 && is_offset && text.empty() ? std::optional<duration>(sign * offset)
+                                                : std::nullopt;
+}
+
+std::optional<time_cell> read_timestamp(std::string_view text, notation habit) {
+  const std::optional<time_cell> day = take_date(text, habit);
+  if (day && text.empty()) {
+    return day;
+  }
+  if (day) {
+    skip(text, " ,t_:");
+    consume(text, "at ");
+  }
+  const std::optional<duration> clock = take_clock(text, day.has_value());
+  const std::optional<duration> zone = read_zone(text);
+  if (!clock || !zone) {
+    return std::nullopt;
+  }
+  time_cell moment = day.value_or(time_cell{time_kind::time_of_day, 0h, true});
+  moment.time += *clock - *zone;
+  return moment;
+}
+
+}  // namespace
+
+std::optional<time_cell> read_time_cell(std::string_view text, notation habit) {
+  constexpr std::size_t longest_time = 100;
+  if (text.size() > longest_time) {
+    return std::nullopt;
+  }
+  const std::string tidy = tidied(text);
+  if (const auto number = read_number(tidy, habit)) {
+    return classify(*number);
+  }
+  return read_timestamp(tidy, habit);
+}
+
+}  // namespace spillway

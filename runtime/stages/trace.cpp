@@ -1,0 +1,278 @@
+#include "runtime/stages/trace.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+
+#include "runtime/pipeline/suggestion.hpp"
+#include "runtime/stages/csv_reader.hpp"
+#include "runtime/stages/time_cell.hpp"
+
+namespace spillway {
+namespace {
+
+constexpr std::size_t max_arrivals = 50'000'000;
+constexpr std::size_t max_title_rows = 1000;
+
+bool is_time(std::string_view text) {
+  return read_time_cell(text, notation::american) || read_time_cell(text, notation::european);
+}
+
+bool is_comment(const csv_row& row) {
+  return row.cells.front().starts_with("# ") || row.cells.front() == "#";
+}
+
+std::size_t first_filled(const csv_row& row) {
+  return std::ranges::find_if_not(row.cells, &std::string::empty) - row.cells.begin();
+}
+
+std::size_t filled_width(const csv_row& row) {
+  return row.cells.rend() - std::find_if_not(row.cells.rbegin(), row.cells.rend(),
+                                             [](const std::string& cell) { return cell.empty(); });
+}
+
+/// Whether a row that holds no time is a spoilt row of data, rather than a header.
+bool resembles_data(const csv_row& row) {
+  static constexpr std::array<std::string_view, 8> gaps{"na",   "n/a",  "#n/a", "nan",
+                                                        "null", "none", "inf",  "?"};
+  const std::string first = lower_case(row.cells[first_filled(row)]);
+  return first.find_first_of("0123456789-") == 0 || std::ranges::count(gaps, first) > 0 ||
+         std::ranges::any_of(row.cells, is_time);
+}
+
+/// A column as one notation reads it, for as long as it can.
+struct reading {
+  notation habit;
+  bool fits = true;
+  std::vector<duration> times = {};
+};
+
+class trace_reader {
+ public:
+  explicit trace_reader(const std::filesystem::path& file) : file_(file), rows_(file) {}
+
+  std::vector<duration> read(const std::string& column) {
+    std::optional<csv_row> row = column.empty() ? find_first_column() : find_column(column);
+    for (; row; row = rows_.next()) {
+      // Joined files repeat their header.
+      if (!is_comment(*row) && row->cells != header_) {
+        add(*row);
+      }
+    }
+    if (!kind_) {
+      fail("there are no arrival times in it");
+    }
+    std::vector<duration> times = settle();
+    std::ranges::sort(times);
+    return times;
+  }
+
+ private:
+  /// Returns the first row of data.
+  std::optional<csv_row> find_first_column() {
+    std::vector<csv_row> above;
+    std::optional<csv_row> row = rows_.next();
+    for (; row && !is_time(row->cells[first_filled(*row)]); row = rows_.next()) {
+      if (above.size() == max_title_rows) {
+        break;
+      }
+      above.push_back(*row);
+    }
+    if (!row || above.size() == max_title_rows) {
+      refuse_first_column(above);
+      return std::nullopt;
+    }
+    column_ = first_filled(*row);
+    if (above.empty() ||
+        (is_comment(above.back()) && filled_width(above.back()) < filled_width(*row))) {
+      return row;
+    }
+    const csv_row& last = above.back();
+    column_ = std::min(column_, first_filled(last));
+    if (resembles_data(last) && last.number + 1 == row->number) {
+      refuse_cell(last, last.cells[column_]);
+    }
+    header_ = last.cells;
+    if (header_[column_].empty()) {
+      fail("the first column has no name, so it may only number the rows. Set `column`.");
+    }
+    return row;
+  }
+
+  void refuse_first_column(const std::vector<csv_row>& rows) {
+    if (rows.size() > 1) {
+      const auto spoilt = std::ranges::find_if(rows, resembles_data);
+      const csv_row& row = spoilt != rows.end() ? *spoilt : rows[1];
+      fail_at(row.number,
+              fmt::format("\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03. "
+                          "If the times are in another column, set `column` to its name.",
+                          row.cells.front()));
+    }
+  }
+
+  std::optional<csv_row> find_column(const std::string& name) {
+    std::vector<std::string> names;
+    std::optional<csv_row> row = rows_.next();
+    for (std::size_t seen = 0; row && seen < max_title_rows; row = rows_.next(), ++seen) {
+      auto found = std::ranges::find(row->cells, name);
+      if (found == row->cells.end()) {
+        found = std::ranges::find(row->cells, lower_case(name), lower_case);
+      }
+      if (found != row->cells.end()) {
+        if (std::ranges::count(row->cells, *found) > 1) {
+          fail(fmt::format("row {} has two columns \"{}\". Rename one.", row->number, *found));
+        }
+        header_ = row->cells;
+        column_ = found - row->cells.begin();
+      } else if (!header_.empty()) {
+        return row;
+      } else if (filled_width(*row) >= names.size() && !resembles_data(*row)) {
+        names.assign(row->cells.begin(), row->cells.begin() + std::ptrdiff_t(filled_width(*row)));
+      }
+    }
+    if (header_.empty()) {
+      fail(fmt::format("there is no column \"{}\". {}", name,
+                       names.empty() ? "The file has no header." : suggest(name, names)));
+    }
+    return std::nullopt;
+  }
+
+  /// In a file of one column, nothing quotes a decimal comma, and it looks like a separator.
+  std::string text_of(const csv_row& row) {
+    const bool is_split = rows_.separator() == ',' && filled_width(row) > header_.size();
+    if (is_split && header_.size() > 1) {
+      fail_at(row.number, "the row has more cells than the header. Quote cells that hold a comma.");
+    }
+    const bool may_be_one_cell = is_split && row.cells.size() > 1 && row.cells.size() <= 3;
+    std::string whole = may_be_one_cell ? fmt::to_string(fmt::join(row.cells, ",")) : "";
+    if (may_be_one_cell && is_time(whole)) {
+      if (header_.size() == 1) {
+        return whole;
+      }
+      if (!first_split_) {
+        first_split_ = {row.number, {whole}};
+      }
+    } else if (row.cells.size() > 1) {
+      has_several_columns_ = true;
+    }
+    return column_ < row.cells.size() ? row.cells[column_] : "";
+  }
+
+  void add(const csv_row& row) {
+    const std::string text = text_of(row);
+    const auto american = read_time_cell(text, notation::american);
+    const auto european =
+        american && american->is_universal ? american : read_time_cell(text, notation::european);
+    if (!american && !european) {
+      refuse_cell(row, text);
+    }
+    extend(american_, american, row);
+    extend(european_, european, row);
+    if (!american_.fits && !european_.fits) {
+      fail_at(row.number, fmt::format("\"{}\" is not written like the rows above it. Write every "
+                                      "time in one way.",
+                                      text));
+    }
+    if (american && european && american->time != european->time && !first_ambiguous_) {
+      first_ambiguous_ = {row.number, {text}};
+    }
+  }
+
+  void extend(reading& column, const std::optional<time_cell>& cell, const csv_row& row) {
+    column.fits = column.fits && cell && cell->kind == kind_.value_or(cell->kind);
+    if (!column.fits) {
+      column.times = std::vector<duration>();
+      return;
+    }
+    kind_ = cell->kind;
+    if (kind_ == time_kind::seconds && cell->time < duration::zero()) {
+      fail_at(row.number, "the time is negative, but seconds count from the start of the run");
+    }
+    if (kind_ == time_kind::time_of_day && !column.times.empty() &&
+        column.times.back() - cell->time > std::chrono::hours(12)) {
+      fail_at(row.number, "the time may be on the next day. Add the date to every row.");
+    }
+    if (column.times.size() == max_arrivals) {
+      fail(fmt::format("a trace may hold {} arrivals, and this has more", max_arrivals));
+    }
+    column.times.push_back(cell->time);
+  }
+
+  /// Chooses between the notations that fit every row.
+  std::vector<duration> settle() {
+    if (first_split_ && !has_several_columns_) {
+      fail_at(first_split_->number,
+              fmt::format("\"{}\" may be two cells, or one with a decimal comma. Add a header row "
+                          "that names each column.",
+                          first_split_->cells.front()));
+    }
+    for (reading* column : {&american_, &european_}) {
+      if (column->fits && kind_ != time_kind::seconds) {
+        const duration earliest = std::ranges::min(column->times);
+        for (duration& time : column->times) {
+          time -= earliest;
+        }
+      }
+    }
+    if (!american_.fits || !european_.fits || american_.times == european_.times) {
+      return std::move(american_.fits ? american_.times : european_.times);
+    }
+    const std::string& text = first_ambiguous_->cells.front();
+    if (kind_ == time_kind::date) {
+      fail_at(first_ambiguous_->number,
+              fmt::format("\"{}\" may have the day or the month first, and no row settles it. "
+                          "Write the dates like 2024-01-31.",
+                          text));
+    }
+    if (text.find(',') == std::string::npos) {
+      return std::move(american_.times);
+    }
+    if (rows_.separator() != ';') {
+      fail_at(first_ambiguous_->number,
+              fmt::format("the comma in \"{}\" may mark decimals or thousands, and no row settles "
+                          "it. Write the numbers like 1234.5.",
+                          text));
+    }
+    return std::move(european_.times);
+  }
+
+  [[noreturn]] void refuse_cell(const csv_row& row, const std::string& text) const {
+    fail_at(row.number, text.empty() ? "the cell is empty. Fill it in, or remove the row."
+                                     : fmt::format("\"{:.60}\" is neither seconds nor a timestamp "
+                                                   "like 2024-01-31 18:17:03",
+                                                   text));
+  }
+
+  [[noreturn]] void fail_at(std::size_t row, const std::string& cause) const {
+    const std::string name = header_.empty() ? "" : fmt::format(" (\"{}\")", header_[column_]);
+    fail(fmt::format("row {}, column {}{}: {}", row, column_ + 1, name, cause));
+  }
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw std::runtime_error(fmt::format("{}: {}", file_.string(), cause));
+  }
+
+  std::filesystem::path file_;
+  csv_reader rows_;
+  std::vector<std::string> header_;
+  std::size_t column_ = 0;
+
+  std::optional<time_kind> kind_;
+  reading american_{notation::american};
+  reading european_{notation::european};
+  /// The first cell that the notations read differently.
+  std::optional<csv_row> first_ambiguous_;
+  /// Without a header, the first row that is also a time if its commas are not separators.
+  std::optional<csv_row> first_split_;
+  bool has_several_columns_ = false;
+};
+
+}  // namespace
+
+std::vector<duration> read_trace(const std::filesystem::path& file, const std::string& column) {
+  return trace_reader(file).read(column);
+}
+
+}  // namespace spillway
