@@ -24,7 +24,8 @@ class messenger {
   /// Called on the messenger's own thread, one at a time.
   struct handlers {
     std::function<void(int rank, message)> received;
-    /// At most once for a peer. What is sent to it afterwards is discarded.
+    /// At most once for a peer: it died, sent a damaged message, or `received` threw. A peer that
+    /// calls `close` is not lost, nor is a stopped one. What is sent to it afterwards is discarded.
     std::function<void(int rank, std::string cause)> lost;
   };
 
@@ -41,7 +42,7 @@ class messenger {
   void connect(const std::vector<std::string>& addresses, handlers on);
   /// From any thread, handlers included. Never blocks: the caller bounds what is in flight.
   void send(int rank, message outgoing);
-  /// Waits at most `patience` for sent messages to leave. No handler runs after it returns.
+  /// Waits at most `patience` for sent messages to arrive. No handler runs after it returns.
   void close(std::chrono::milliseconds patience);
 
  private:

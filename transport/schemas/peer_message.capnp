@@ -1,0 +1,111 @@
+# What nodes say to each other. Each struct mirrors the C++ type of the same name, which documents
+# it. Times are in nanoseconds. Add members at the end, and never renumber one.
+@0xf7140b547f2a886c;
+
+using Cxx = import "/capnp/c++.capnp";
+$Cxx.namespace("spillway::schema");
+
+struct PeerMessage {
+  union {
+    flow @0 :FlowMessage;
+    nodeReady @1 :Void;
+    beginRun @2 :Int64;  # The origin, since 1970.
+    nodeUpdate @3 :NodeUpdate;
+    nodeFailure @4 :Text;
+    drainRun @5 :Void;
+    endRun @6 :Void;
+  }
+}
+
+struct Tensor {
+  name @0 :Text;
+  type @1 :UInt8;
+  shape @2 :List(Int64);
+  buffer @3 :UInt32;  # Which of the buffers beside the header holds the elements.
+}
+
+struct Task {
+  id @0 :Text;  # Empty for a task that was never emitted, which has none of the next four.
+  sender @1 :UInt32;
+  index @2 :UInt64;
+  epoch @3 :UInt64;
+  due @4 :Int64;
+  fields @5 :Data;  # MessagePack.
+  tensors @6 :List(Tensor);
+}
+
+struct GroupMark {
+  gatherer @0 :UInt32;
+  group @1 :UInt64;
+  token @2 :UInt64;
+}
+
+struct Parcel {
+  item @0 :Task;
+  bytes @1 :UInt64;
+  marks @2 :List(GroupMark);
+}
+
+struct Publication {
+  stage @0 :UInt32;
+  output @1 :UInt32;
+  version @2 :UInt64;
+  value @3 :Task;
+}
+
+struct PublicationReceipt {
+  stage @0 :UInt32;
+  output @1 :UInt32;
+}
+
+struct Delivery {
+  stage @0 :UInt32;
+  spilled @1 :Bool;
+  parcels @2 :List(Parcel);
+}
+
+struct Credit {
+  stage @0 :UInt32;
+  tasks @1 :UInt64;
+  bytes @2 :UInt64;
+  backlog @3 :UInt64;
+  taskCost @4 :Int64;
+}
+
+struct FlowMessage {
+  publications @0 :List(Publication);
+  receipts @1 :List(PublicationReceipt);
+  deliveries @2 :List(Delivery);
+  spentMarks @3 :List(GroupMark);
+  credits @4 :List(Credit);
+  drained @5 :List(UInt32);
+}
+
+struct StageProgress {
+  completed @0 :UInt64;
+  failed @1 :UInt64;
+  emitted @2 :UInt64;
+  spilled @3 :UInt64;
+  late @4 :UInt64;
+  queued @5 :UInt64;
+  busy @6 :Int64;
+  borrowed @7 :Int64;
+  occupied @8 :Int64;
+  latency @9 :List(UInt64);
+}
+
+struct NodeProgress {
+  stages @0 :List(StageProgress);
+  firstTask @1 :Int64;
+  lastTask @2 :Int64;
+  finished @3 :Bool;
+  atRest @4 :Bool;
+  messagesSent @5 :UInt64;
+  messagesReceived @6 :UInt64;
+  waits @7 :List(Text);
+}
+
+struct NodeUpdate {
+  progress @0 :NodeProgress;
+  last @1 :Bool;
+}

@@ -1,0 +1,95 @@
+#include "transport/ucx_worker.hpp"
+
+#include <fmt/format.h>
+#include <poll.h>
+#include <ucs/debug/debug.h>
+
+#include <algorithm>
+#include <csignal>
+#include <stdexcept>
+#include <thread>
+
+namespace spillway::transport {
+namespace {
+
+/// As it is loaded, UCX takes SIGHUP to turn on its logging and the crash signals to print its own
+/// backtrace. They are the program's, so this gives them back.
+[[gnu::constructor]] void return_signals() {
+  for (const int number : {SIGHUP, SIGILL, SIGSEGV, SIGBUS, SIGFPE}) {
+    struct sigaction current{};
+    sigaction(number, nullptr, &current);
+    if (current.sa_handler != SIG_DFL && current.sa_handler != SIG_IGN) {
+      ucs_debug_disable_signal(number);
+    }
+  }
+}
+
+ucp_context_h make_context() {
+  ucp_config_t* config = nullptr;
+  check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
+  const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
+  check(ucp_config_modify(config, "NET_DEVICES", "lo"), "keep to loopback");
+  // Without this, endpoints that survive a peer's death pass over shared memory.
+  check(ucp_config_modify(config, "MM_ERROR_HANDLING", "y"), "use shared memory");
+  check(ucp_config_modify(config, "KEEPALIVE_INTERVAL", "1s"), "watch its peers");
+
+  const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
+                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};
+  ucp_context_h context = nullptr;
+  check(ucp_init(&wanted, config, &context), "start");
+  return context;
+}
+
+}  // namespace
+
+void check(ucs_status_t status, std::string_view action) {
+  if (status != UCS_OK) {
+    throw std::runtime_error(fmt::format("UCX cannot {}: {}", action, ucs_status_string(status)));
+  }
+}
+
+ucx_worker::ucx_worker() {
+  context_.reset(make_context());
+  const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                   .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+  ucp_worker_h worker = nullptr;
+  check(ucp_worker_create(context_.get(), &wanted, &worker), "make a worker");
+  worker_.reset(worker);
+  check(ucp_worker_get_efd(worker, &events_), "wait for events");
+
+  ucp_address_t* address = nullptr;
+  std::size_t length = 0;
+  check(ucp_worker_get_address(worker, &address, &length), "give its address");
+  address_.assign(reinterpret_cast<const char*>(address), length);
+  ucp_worker_release_address(worker, address);
+}
+
+void ucx_worker::sleep(std::optional<std::chrono::milliseconds> limit) {
+  const ucs_status_t status = ucp_worker_arm(get());
+  if (status == UCS_ERR_BUSY) {
+    // No event tells of room in a peer's full queue, so UCX asks to be polled until there is some.
+    // Backing off leaves the core to that peer, and to the steps if the peer is stuck.
+    constexpr int eager_tries = 8;
+    refusals_ = std::min(refusals_ + 1, 1000);
+    if (refusals_ > eager_tries) {
+      std::this_thread::sleep_for(std::chrono::microseconds(refusals_));
+    }
+    return;
+  }
+  check(status, "wait for events");
+  refusals_ = 0;
+  pollfd events{.fd = events_, .events = POLLIN};
+  poll(&events, 1, limit ? static_cast<int>(limit->count()) : -1);
+}
+
+bool ucx_worker::progress() {
+  const bool moved = ucp_worker_progress(get()) != 0;
+  if (moved) {
+    refusals_ = 0;
+  }
+  return moved;
+}
+
+void ucx_worker::wake() const { ucp_worker_signal(get()); }
+
+}  // namespace spillway::transport
