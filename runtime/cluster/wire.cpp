@@ -1,0 +1,391 @@
+#include "runtime/cluster/wire.hpp"
+
+#include <capnp/message.h>
+#include <capnp/serialize.h>
+#include <fmt/format.h>
+#include <kj/io.h>
+#include <schemas/peer_message.capnp.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "runtime/cluster/wire_fields.hpp"
+#include "runtime/data/lineage.hpp"
+#include "runtime/data/tensor_body.hpp"
+
+// Each type has one `write` and one `read`, with a line for each of its members.
+namespace spillway {
+namespace {
+
+using detail::task_access;
+using detail::tensor_access;
+using name_list = std::vector<const std::string*>;
+using named_tensor = std::pair<std::string, tensor>;
+
+capnp::Text::Reader text(const std::string& from) { return {from.c_str(), from.size()}; }
+
+class encoder {
+ public:
+  encoder(const name_list& names, std::vector<gpu::buffer>& buffers)
+      : names_(names), buffers_(buffers) {}
+
+  void write(schema::PeerMessage::Builder to, const flow_message& from) {
+    auto flow = to.initFlow();
+    write_all(flow.initPublications(from.publications.size()), from.publications);
+    write_all(flow.initReceipts(from.receipts.size()), from.receipts);
+    write_all(flow.initDeliveries(from.deliveries.size()), from.deliveries);
+    write_all(flow.initSpentMarks(from.spent_marks.size()), from.spent_marks);
+    write_all(flow.initCredits(from.credits.size()), from.credits);
+    write_all(flow.initDrained(from.drained.size()), from.drained);
+  }
+
+  template <class... Kinds>
+  void write(schema::PeerMessage::Builder to, const std::variant<Kinds...>& from) {
+    std::visit([&](const auto& kind) { this->write(to, kind); }, from);
+  }
+
+ private:
+  template <class List, class Range>
+  void write_all(List to, const Range& from) {
+    for (unsigned position = 0; const auto& element : from) {
+      if constexpr (std::is_integral_v<typename Range::value_type>) {
+        to.set(position++, element);
+      } else if constexpr (std::is_same_v<typename Range::value_type, std::string>) {
+        to.set(position++, text(element));
+      } else {
+        write(to[position++], element);
+      }
+    }
+  }
+
+  void write(schema::PeerMessage::Builder to, node_ready) { to.setNodeReady(); }
+  void write(schema::PeerMessage::Builder to, drain_run) { to.setDrainRun(); }
+  void write(schema::PeerMessage::Builder to, end_run) { to.setEndRun(); }
+  void write(schema::PeerMessage::Builder to, const begin_run& from) {
+    to.setBeginRun(duration(from.origin.time_since_epoch()).count());
+  }
+  void write(schema::PeerMessage::Builder to, const node_failure& from) {
+    to.setNodeFailure(text(from.cause));
+  }
+  void write(schema::PeerMessage::Builder to, const node_update& from) {
+    auto update = to.initNodeUpdate();
+    write(update.initProgress(), from.progress);
+    update.setLast(from.last);
+  }
+
+  void write(schema::NodeProgress::Builder to, const node_progress& from) {
+    write_all(to.initStages(from.stages.size()), from.stages);
+    to.setFirstTask(from.first_task.count());
+    to.setLastTask(from.last_task.count());
+    to.setFinished(from.finished);
+    to.setAtRest(from.at_rest);
+    to.setMessagesSent(from.messages_sent);
+    to.setMessagesReceived(from.messages_received);
+    write_all(to.initWaits(from.waits.size()), from.waits);
+  }
+
+  void write(schema::StageProgress::Builder to, const stage_progress& from) {
+    to.setCompleted(from.completed);
+    to.setFailed(from.failed);
+    to.setEmitted(from.emitted);
+    to.setSpilled(from.spilled);
+    to.setLate(from.late);
+    to.setQueued(from.queued);
+    to.setBusy(from.busy.count());
+    to.setBorrowed(from.borrowed.count());
+    to.setOccupied(from.occupied.count());
+    write_all(to.initLatency(from.latency.buckets.size()), from.latency.buckets);
+  }
+
+  void write(schema::Publication::Builder to, const flow_message::publication& from) {
+    to.setStage(from.stage);
+    to.setOutput(from.output);
+    to.setVersion(from.version);
+    write(to.initValue(), from.value);
+  }
+
+  void write(schema::PublicationReceipt::Builder to,
+             const flow_message::publication_receipt& from) {
+    to.setStage(from.stage);
+    to.setOutput(from.output);
+  }
+
+  void write(schema::Delivery::Builder to, const flow_message::delivery& from) {
+    to.setStage(from.stage);
+    to.setSpilled(from.spilled);
+    write_all(to.initParcels(from.parcels.size()), from.parcels);
+  }
+
+  void write(schema::Credit::Builder to, const flow_message::credit& from) {
+    to.setStage(from.stage);
+    to.setTasks(from.tasks);
+    to.setBytes(from.bytes);
+    to.setBacklog(from.backlog);
+    to.setTaskCost(from.task_cost.count());
+  }
+
+  void write(schema::Parcel::Builder to, const parcel& from) {
+    write(to.initItem(), from.item);
+    to.setBytes(from.bytes);
+    write_all(to.initMarks(from.marks.size()), from.marks);
+  }
+
+  void write(schema::GroupMark::Builder to, const group_mark& from) {
+    to.setGatherer(from.gatherer);
+    to.setGroup(from.group);
+    to.setToken(from.token);
+  }
+
+  void write(schema::Task::Builder to, const task& from) {
+    if (const auto& lineage = task_access::lineage_of(from)) {
+      to.setId(text(from.id()));
+      to.setSender(stage_named(lineage->sender));
+      to.setIndex(lineage->index);
+      to.setEpoch(lineage->epoch);
+      to.setDue(lineage->due.count());
+    }
+    if (task_access::has_fields(from)) {
+      const std::vector<std::uint8_t> packed = pack_fields(from);
+      if (packed.size() > max_fields_bytes) {
+        throw std::runtime_error(fmt::format(
+            "task {} has {} bytes of fields, and at most {} can move between nodes. Put large data "
+            "in a tensor.",
+            from.id(), packed.size(), max_fields_bytes));
+      }
+      to.setFields({packed.data(), packed.size()});
+    }
+    write_all(to.initTensors(from.tensors().size()), from.tensors());
+  }
+
+  void write(schema::Tensor::Builder to, const named_tensor& from) {
+    const auto& [name, value] = from;
+    to.setName(text(name));
+    to.setType(static_cast<std::uint8_t>(value.type()));
+    write_all(to.initShape(value.shape().size()), value.shape());
+    to.setBuffer(buffers_.size());
+    buffers_.push_back(tensor_access::packed(value));
+  }
+
+  stage_id stage_named(const std::string* name) const {
+    const auto found = std::ranges::find_if(
+        names_, [&](const std::string* known) { return known == name || *known == *name; });
+    if (found == names_.end()) {
+      throw std::runtime_error(fmt::format("a task's sender \"{}\" is not in the plan", *name));
+    }
+    return found - names_.begin();
+  }
+
+  /// Cap'n Proto's lists end just short of 512 MiB.
+  static constexpr std::size_t max_fields_bytes = std::size_t{500} << 20;
+
+  const name_list& names_;
+  std::vector<gpu::buffer>& buffers_;
+};
+
+class decoder {
+ public:
+  decoder(const plan& planned, const name_list& names, const std::vector<gpu::buffer>& buffers)
+      : plan_(planned), names_(names), buffers_(buffers) {}
+
+  [[nodiscard]] peer_message read(schema::PeerMessage::Reader from) const {
+    switch (from.which()) {
+      case schema::PeerMessage::FLOW:
+        return read(from.getFlow());
+      case schema::PeerMessage::NODE_READY:
+        return node_ready{};
+      case schema::PeerMessage::BEGIN_RUN:
+        return begin_run{std::chrono::system_clock::time_point(duration(from.getBeginRun()))};
+      case schema::PeerMessage::NODE_UPDATE:
+        return node_update{.progress = read(from.getNodeUpdate().getProgress()),
+                           .last = from.getNodeUpdate().getLast()};
+      case schema::PeerMessage::NODE_FAILURE:
+        return node_failure{read(from.getNodeFailure())};
+      case schema::PeerMessage::DRAIN_RUN:
+        return drain_run{};
+      case schema::PeerMessage::END_RUN:
+        return end_run{};
+    }
+    throw std::runtime_error("it is of an unknown kind");
+  }
+
+ private:
+  template <class T, class List>
+  [[nodiscard]] std::vector<T> read_all(List from) const {
+    std::vector<T> all;
+    all.reserve(from.size());
+    for (const auto element : from) {
+      if constexpr (std::is_integral_v<T>) {
+        all.push_back(element);
+      } else {
+        all.push_back(read(element));
+      }
+    }
+    return all;
+  }
+
+  [[nodiscard]] stage_id stage(stage_id given) const {
+    if (given >= plan_.stages.size()) {
+      throw std::runtime_error(fmt::format("the plan has no stage {}", given));
+    }
+    return given;
+  }
+
+  [[nodiscard]] std::size_t output(stage_id of, std::size_t given) const {
+    if (const planned_stage& owner = plan_.stages[stage(of)]; given >= owner.outputs.size()) {
+      throw std::runtime_error(fmt::format("stage \"{}\" has no output {}", owner.name, given));
+    }
+    return given;
+  }
+
+  static std::string read(capnp::Text::Reader from) { return {from.begin(), from.size()}; }
+
+  [[nodiscard]] node_progress read(schema::NodeProgress::Reader from) const {
+    if (const auto count = from.getStages().size(); count != 0 && count != plan_.stages.size()) {
+      throw std::runtime_error(
+          fmt::format("it tells of {} stages, and the plan has {}", count, plan_.stages.size()));
+    }
+    return {.stages = read_all<stage_progress>(from.getStages()),
+            .first_task = run_time(from.getFirstTask()),
+            .last_task = run_time(from.getLastTask()),
+            .finished = from.getFinished(),
+            .at_rest = from.getAtRest(),
+            .messages_sent = from.getMessagesSent(),
+            .messages_received = from.getMessagesReceived(),
+            .waits = read_all<std::string>(from.getWaits())};
+  }
+
+  [[nodiscard]] stage_progress read(schema::StageProgress::Reader from) const {
+    return {.completed = from.getCompleted(),
+            .failed = from.getFailed(),
+            .emitted = from.getEmitted(),
+            .spilled = from.getSpilled(),
+            .late = from.getLate(),
+            .queued = from.getQueued(),
+            .busy = duration(from.getBusy()),
+            .borrowed = duration(from.getBorrowed()),
+            .occupied = duration(from.getOccupied()),
+            .latency = {read_all<std::uint64_t>(from.getLatency())}};
+  }
+
+  [[nodiscard]] flow_message read(schema::FlowMessage::Reader from) const {
+    flow_message flow{.publications = read_all<flow_message::publication>(from.getPublications()),
+                      .receipts = read_all<flow_message::publication_receipt>(from.getReceipts()),
+                      .deliveries = read_all<flow_message::delivery>(from.getDeliveries()),
+                      .spent_marks = read_all<group_mark>(from.getSpentMarks()),
+                      .credits = read_all<flow_message::credit>(from.getCredits())};
+    for (const stage_id drained : from.getDrained()) {
+      flow.drained.push_back(stage(drained));
+    }
+    return flow;
+  }
+
+  [[nodiscard]] flow_message::publication read(schema::Publication::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .output = output(from.getStage(), from.getOutput()),
+            .version = from.getVersion(),
+            .value = read(from.getValue())};
+  }
+
+  [[nodiscard]] flow_message::publication_receipt read(
+      schema::PublicationReceipt::Reader from) const {
+    return {.stage = stage(from.getStage()), .output = output(from.getStage(), from.getOutput())};
+  }
+
+  [[nodiscard]] flow_message::delivery read(schema::Delivery::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .spilled = from.getSpilled(),
+            .parcels = read_all<parcel>(from.getParcels())};
+  }
+
+  [[nodiscard]] flow_message::credit read(schema::Credit::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .tasks = from.getTasks(),
+            .bytes = from.getBytes(),
+            .backlog = from.getBacklog(),
+            .task_cost = duration(from.getTaskCost())};
+  }
+
+  [[nodiscard]] parcel read(schema::Parcel::Reader from) const {
+    return {.item = read(from.getItem()),
+            .bytes = from.getBytes(),
+            .marks = read_all<group_mark>(from.getMarks())};
+  }
+
+  [[nodiscard]] group_mark read(schema::GroupMark::Reader from) const {
+    return {
+        .gatherer = stage(from.getGatherer()), .group = from.getGroup(), .token = from.getToken()};
+  }
+
+  [[nodiscard]] task read(schema::Task::Reader from) const {
+    const auto fields = from.getFields();
+    task item = fields.size() == 0 ? task() : unpack_fields({fields.begin(), fields.size()});
+    if (std::string id = read(from.getId()); !id.empty()) {
+      task_access::set_lineage(item, std::make_shared<const detail::lineage>(
+                                         detail::lineage{.sender = names_[stage(from.getSender())],
+                                                         .spelt_id = std::move(id),
+                                                         .index = from.getIndex(),
+                                                         .epoch = from.getEpoch(),
+                                                         .due = run_time(from.getDue())}));
+    }
+    for (const auto entry : from.getTensors()) {
+      item.set_tensor(read(entry.getName()), read(entry));
+    }
+    return item;
+  }
+
+  [[nodiscard]] tensor read(schema::Tensor::Reader from) const {
+    if (from.getBuffer() >= buffers_.size()) {
+      throw std::runtime_error("a tensor's elements are missing");
+    }
+    return tensor_access::unpack(static_cast<dtype>(from.getType()),
+                                 read_all<std::int64_t>(from.getShape()),
+                                 buffers_[from.getBuffer()]);
+  }
+
+  const plan& plan_;
+  const name_list& names_;
+  const std::vector<gpu::buffer>& buffers_;
+};
+
+[[noreturn]] void refuse(const char* cause) {
+  throw std::runtime_error(fmt::format("a message from another node cannot be read: {}", cause));
+}
+
+}  // namespace
+
+wire_codec::wire_codec(const plan& planned) : plan_(planned) {
+  for (const planned_stage& stage : planned.stages) {
+    names_.push_back(detail::lasting_name(stage.name));
+  }
+}
+
+transport::message wire_codec::encode(const peer_message& outgoing) const {
+  transport::message encoded;
+  capnp::MallocMessageBuilder builder;
+  encoder(names_, encoded.buffers).write(builder.initRoot<schema::PeerMessage>(), outgoing);
+  encoded.header.resize(capnp::computeSerializedSizeInWords(builder));
+  kj::ArrayOutputStream stream(
+      kj::arrayPtr(encoded.header.data(), encoded.header.size()).asBytes());
+  capnp::writeMessage(stream, builder);
+  return encoded;
+}
+
+peer_message wire_codec::decode(const transport::message& incoming) const {
+  if (incoming.header.empty()) {
+    refuse("it has no header");
+  }
+  try {
+    // Nothing is read more than twice, so a header that unfolds into more than this is damaged.
+    const capnp::ReaderOptions limits{.traversalLimitInWords = 4 * incoming.header.size()};
+    capnp::FlatArrayMessageReader reader(
+        {reinterpret_cast<const capnp::word*>(incoming.header.data()), incoming.header.size()},
+        limits);
+    return decoder(plan_, names_, incoming.buffers).read(reader.getRoot<schema::PeerMessage>());
+  } catch (const kj::Exception& error) {
+    refuse(error.getDescription().cStr());
+  } catch (const std::exception& error) {
+    refuse(error.what());
+  }
+}
+
+}  // namespace spillway
