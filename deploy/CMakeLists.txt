@@ -1,0 +1,1 @@
+spillway_add_layer(spillway_deploy spillway_runtime)

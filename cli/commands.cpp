@@ -1,0 +1,82 @@
+#include "cli/commands.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "cli/run_display.hpp"
+#include "cli/terminal_text.hpp"
+#include "deploy/descriptor.hpp"
+#include "deploy/local_launcher.hpp"
+#include "gpu/device.hpp"
+
+namespace spillway::cli {
+namespace {
+
+deploy::core_assignment assign_cores(const run_flags& flags) {
+  return deploy::assign_cores(gpu::host_device().partitions, flags.nodes, flags.cores);
+}
+
+/// For a command whose whole result is what it prints.
+int print_result(std::string_view text) {
+  deploy::checked(deploy::write_all(STDOUT_FILENO, text) ? 0 : -1, "write the output");
+  return exit_done;
+}
+
+/// Or a node's pipe or socket could take the number of a standard stream that is closed.
+void fill_closed_streams() {
+  for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
+    if (fcntl(number, F_GETFD) < 0) {
+      deploy::checked(open("/dev/null", O_RDWR), "open /dev/null");
+    }
+  }
+}
+
+}  // namespace
+
+int run_pipeline(const pipeline& stages, const run_flags& flags) {
+  fill_closed_streams();
+  const deploy::core_assignment cores = assign_cores(flags);
+  const plan planned = make_plan(stages, cores.shape(), flags.changes);
+  const deploy::run_folder folder(flags.out);
+
+  run_display display(planned.nodes());
+  if (cores.warning) {
+    display.notice({}, *cores.warning);
+  }
+  const auto [report, signal] = deploy::launch_locally(planned, cores, folder, display);
+  if (signal != 0) {
+    return exit_interrupted + signal;
+  }
+  return report.at("status") == "done" ? exit_done : exit_failed;
+}
+
+int check_pipeline(const pipeline& stages, const run_flags& flags) {
+  const deploy::core_assignment cores = assign_cores(flags);
+  std::string text = printable_lines(explain(make_plan(stages, cores.shape(), flags.changes)));
+  if (cores.warning) {
+    deploy::write_all(STDERR_FILENO, *cores.warning + '\n');
+  }
+  return print_result(text.ends_with('\n') ? text : text + '\n');
+}
+
+int list_devices(bool as_json) {
+  gpu::device host = gpu::host_device();
+  std::ranges::sort(host.partitions);
+  if (as_json) {
+    const json device{{"kind", "cpu"},
+                      {"name", host.name},
+                      {"cores", host.partitions.size()},
+                      {"partitions", host.partitions},
+                      {"memory_bytes", host.memory_bytes}};
+    return print_result(json{{"devices", json::array({device})}}.dump(
+                            2, ' ', false, json::error_handler_t::replace) +
+                        '\n');
+  }
+  return print_result(fmt::format("cpu  {}: {}, {:.1f} GiB\n", printable(host.name),
+                                  counted(host.partitions.size(), "core"),
+                                  static_cast<double>(host.memory_bytes) / (1 << 30)));
+}
+
+}  // namespace spillway::cli

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <spillway/pipeline.hpp>
+#include <string>
+
+#include "runtime/pipeline/planner.hpp"
+
+namespace spillway::cli {
+
+inline constexpr int exit_done = 0;
+inline constexpr int exit_failed = 1;
+inline constexpr int exit_refused = 2;
+/// Plus the signal's number.
+inline constexpr int exit_interrupted = 128;
+
+struct run_flags {
+  std::string out;
+  int nodes = 1;
+  /// For each node. 0 divides the host's.
+  int cores = 0;
+  overrides changes;
+};
+
+// Each returns the exit status, or throws pipeline_error.
+int run_pipeline(const pipeline& stages, const run_flags& flags);
+int check_pipeline(const pipeline& stages, const run_flags& flags);
+int list_devices(bool as_json);
+
+}  // namespace spillway::cli

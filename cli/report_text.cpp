@@ -1,0 +1,145 @@
+#include "cli/report_text.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "cli/terminal_text.hpp"
+
+namespace spillway::cli {
+namespace {
+
+constexpr std::string_view blank = "-";
+
+/// About three digits, and never an exponent.
+std::string figure(double value) {
+  return fmt::format("{:.{}f}", value, value >= 99.95 ? 0 : (value >= 9.995 ? 1 : 2));
+}
+
+std::string text_of(const json& object, const char* key) {
+  return printable(object.value(key, ""));
+}
+
+std::string count_of(const json& object, const char* key) {
+  return object.contains(key) ? object.at(key).dump() : std::string(blank);
+}
+
+std::string latency_of(const json& stage, const char* quantile) {
+  const double milliseconds = stage.value("latency_ms", json::object()).value(quantile, 0.0);
+  return milliseconds > 0 ? figure(milliseconds) : std::string(blank);
+}
+
+/// The stages' names and figures, upstream first.
+std::vector<std::pair<std::string, const json*>> stages_of(const json& report) {
+  std::vector<std::pair<std::string, const json*>> stages;
+  for (const json& name : report.at("order")) {
+    stages.emplace_back(printable(name.get<std::string>()),
+                        &report.at("stages").at(name.get<std::string>()));
+  }
+  return stages;
+}
+
+using row = std::vector<std::string>;
+
+/// Headings, then a row for each stage. A live table has the queues too.
+std::vector<row> stage_rows(const json& report, bool live) {
+  std::vector<row> rows{{"stage", "completed", "tasks/s", "queued", "busy s", "borrowed s",
+                         "spilled", "late", "p50 ms", "p99 ms"}};
+  const double seconds = report.value("seconds", 0.0);
+  for (const auto& [name, stage] : stages_of(report)) {
+    rows.push_back(
+        {name, count_of(*stage, "completed"),
+         seconds > 0 ? figure(stage->value("completed", 0.0) / seconds) : std::string(blank),
+         count_of(*stage, "queued"), figure(stage->value("busy_seconds", 0.0)),
+         figure(stage->value("borrowed_seconds", 0.0)), count_of(*stage, "spilled"),
+         count_of(*stage, "late"), latency_of(*stage, "p50"), latency_of(*stage, "p99")});
+  }
+  if (!live) {
+    const auto queued = std::ranges::find(rows.front(), "queued") - rows.front().begin();
+    for (row& cells : rows) {
+      cells.erase(cells.begin() + queued);
+    }
+  }
+  return rows;
+}
+
+/// Names go to the left and figures to the right, in as many columns as `width` has room for.
+std::vector<std::string> align(const std::vector<row>& rows, std::size_t width) {
+  constexpr std::size_t gap = 2;
+  std::vector<std::string> lines(rows.size());
+  std::size_t used = 0;
+  for (std::size_t column = 0; column < rows.front().size(); ++column) {
+    std::size_t widest = 0;
+    for (const row& cells : rows) {
+      widest = std::max(widest, display_width(cells[column]));
+    }
+    widest += column == 0 ? 0 : gap;
+    used += widest;
+    if (column > 0 && used > width) {
+      break;
+    }
+    for (std::size_t line = 0; line < rows.size(); ++line) {
+      const std::string& cell = rows[line][column];
+      const std::string padding(widest - display_width(cell), ' ');
+      lines[line] += column == 0 ? cell + padding : padding + cell;
+    }
+  }
+  return lines;
+}
+
+std::string utilization_of(const json& report) {
+  return fmt::format("{:.0f}% of {}", 100 * report.value("utilization", 0.0),
+                     counted(report.value("cores", std::size_t{0}), "core"));
+}
+
+std::string headline(const json& report) {
+  return fmt::format("{} ({}): {}, {} s", text_of(report, "pipeline"), text_of(report, "policy"),
+                     text_of(report, "status"), figure(report.value("seconds", 0.0)));
+}
+
+}  // namespace
+
+std::vector<std::string> live_table(const json& report, window_size window) {
+  std::vector<std::string> lines = align(stage_rows(report, true), window.columns);
+  lines.insert(lines.begin(),
+               fmt::format("{}, using {}", headline(report), utilization_of(report)));
+  if (lines.size() > window.rows) {
+    const std::size_t hidden = lines.size() - window.rows + 1;
+    lines.resize(window.rows);
+    if (lines.size() > 2) {
+      lines.back() = fmt::format("and {} more", hidden);
+    }
+  }
+  return lines;
+}
+
+std::string progress_line(const json& report) {
+  std::vector<std::string> counts;
+  for (const auto& [name, stage] : stages_of(report)) {
+    counts.push_back(fmt::format("{} {}", name, count_of(*stage, "completed")));
+  }
+  return fmt::format("{:.0f} s: {}; using {}\n", report.value("seconds", 0.0),
+                     fmt::join(counts, ", "), utilization_of(report));
+}
+
+std::string closing_table(const json& report) {
+  const auto lines = align(stage_rows(report, false), std::numeric_limits<std::size_t>::max());
+  std::string text = fmt::format("{}\n\n{}\n\n", headline(report), fmt::join(lines, "\n"));
+  std::vector<std::string> counts;
+  for (const json& node : report.at("nodes")) {
+    counts.push_back(
+        fmt::format("{} on node {}", count_of(node, "completed"), count_of(node, "rank")));
+  }
+  if (!counts.empty()) {
+    text += fmt::format("completed:   {}\n", fmt::join(counts, ", "));
+  }
+  text += fmt::format("utilization: {}\n", utilization_of(report));
+  if (report.contains("bottleneck")) {
+    text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
+  }
+  return text;
+}
+
+}  // namespace spillway::cli

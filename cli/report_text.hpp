@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <spillway/task.hpp>
+#include <string>
+#include <vector>
+
+// A report in words. Everything here works from its JSON alone, and is safe to print.
+namespace spillway::cli {
+
+struct window_size {
+  std::size_t columns = 0;
+  std::size_t rows = 0;
+};
+
+/// A run under way, without line breaks. Columns and stages that do not fit are left out.
+std::vector<std::string> live_table(const json& report, window_size window);
+/// A run under way, for a log.
+std::string progress_line(const json& report);
+/// An ended run: its stages, nodes, utilization and bottleneck.
+std::string closing_table(const json& report);
+
+}  // namespace spillway::cli

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+
+namespace spillway::cli {
+
+/// `text` with its control characters spelt out ("\x1b"), so that it cannot drive a terminal.
+std::string printable(std::string_view text);
+/// The same, but keeping line breaks and tabs.
+std::string printable_lines(std::string_view text);
+
+/// The columns that printable text takes.
+std::size_t display_width(std::string_view text);
+
+/// "1 core", "2 cores".
+std::string counted(std::size_t count, std::string_view noun);
+
+/// To standard error.
+void print_error(std::string_view message);
+
+}  // namespace spillway::cli

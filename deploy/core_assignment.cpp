@@ -1,0 +1,46 @@
+#include "deploy/core_assignment.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <spillway/error.hpp>
+
+namespace spillway::deploy {
+
+cluster_shape core_assignment::shape() const {
+  cluster_shape cluster;
+  for (const std::vector<int>& cores : by_rank) {
+    cluster.cores.push_back(static_cast<int>(cores.size()));
+  }
+  return cluster;
+}
+
+core_assignment assign_cores(const std::vector<int>& available, int nodes, int cores_per_node) {
+  if (nodes < 1 || nodes > max_local_nodes) {
+    throw pipeline_error(fmt::format("a host runs 1 to {} nodes, not {}", max_local_nodes, nodes));
+  }
+  if (cores_per_node < 0 || cores_per_node > max_cores_per_node) {
+    throw pipeline_error(
+        fmt::format("a node has 1 to {} cores, not {}", max_cores_per_node, cores_per_node));
+  }
+  const auto present = static_cast<int>(available.size());
+  core_assignment assigned;
+  int dealt = 0;
+  for (int rank = 0; rank < nodes; ++rank) {
+    const int fair_part = std::max(1, present / nodes + (rank < present % nodes ? 1 : 0));
+    std::vector<int>& cores = assigned.by_rank.emplace_back();
+    while (std::ssize(cores) < (cores_per_node > 0 ? cores_per_node : fair_part)) {
+      cores.push_back(available[dealt++ % present]);
+    }
+  }
+  assigned.distinct = std::min(dealt, present);
+  if (dealt > present) {
+    assigned.warning = fmt::format(
+        "warning: the run asks for {} cores and may use {}, so they are shared, and shares and "
+        "deadlines may not hold",
+        dealt, present);
+  }
+  return assigned;
+}
+
+}  // namespace spillway::deploy

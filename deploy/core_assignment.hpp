@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway::deploy {
+
+inline constexpr int max_local_nodes = 64;
+inline constexpr int max_cores_per_node = 1024;
+
+/// Which of this host's cores each node gets.
+struct core_assignment {
+  /// By their numbers in the OS.
+  std::vector<std::vector<int>> by_rank;
+  /// How many different ones that makes.
+  int distinct = 0;
+  /// For the user, if there were too few.
+  std::optional<std::string> warning;
+
+  [[nodiscard]] cluster_shape shape() const;
+};
+
+/// Deals `available` out in order, and starts again when they run out. With a `cores_per_node` of
+/// 0 they are divided. Throws pipeline_error if a count is beyond its limit.
+core_assignment assign_cores(const std::vector<int>& available, int nodes, int cores_per_node);
+
+}  // namespace spillway::deploy

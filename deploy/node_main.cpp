@@ -1,0 +1,142 @@
+#include "deploy/node_main.hpp"
+
+#include <pthread.h>
+#include <sched.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <cstdio>
+#include <iostream>
+#include <thread>
+
+namespace spillway::deploy {
+namespace {
+
+/// For the signal handler.
+const char* own_pid_file = nullptr;
+
+/// Without the launcher, nobody else would end the processes that stages have started.
+[[noreturn]] void end_process_group(int /*signal*/ = 0) {
+  unlink(own_pid_file);
+  kill(0, SIGKILL);
+  _exit(1);
+}
+
+void die_with(pid_t launcher) {
+  std::signal(SIGRTMAX, end_process_group);
+  prctl(PR_SET_PDEATHSIG, SIGRTMAX);
+  if (getppid() != launcher) {
+    end_process_group();
+  }
+}
+
+/// Threads started afterwards inherit this.
+void confine_to(const std::vector<int>& cores) {
+  const int count = std::ranges::max(cores) + 1;
+  std::vector<cpu_set_t> set(count / CPU_SETSIZE + 1);
+  const std::size_t bytes = set.size() * sizeof(cpu_set_t);
+  for (const int core : cores) {
+    CPU_SET_S(core, bytes, set.data());
+  }
+  checked(sched_setaffinity(0, bytes, set.data()), "keep to the node's cores");
+}
+
+/// Skips exit handlers and static destructors, which belong to the process that was forked.
+[[noreturn]] void leave(int status) {
+  std::cout.flush();
+  std::clog.flush();
+  std::fflush(nullptr);
+  _exit(status);
+}
+
+control_note next_order(control_channel& channel) {
+  std::optional<control_note> order = channel.receive();
+  if (!order) {
+    end_process_group();
+  }
+  return *std::move(order);
+}
+
+/// A node, and the thread that passes the launcher's orders to it. Never destroyed.
+class hosted_node {
+ public:
+  hosted_node(const plan& planned, const node_settings& settings, control_channel& channel)
+      : channel_(channel) {
+    node_.emplace(planned, settings,
+                  node_observer{.progress =
+                                    [&channel](const json& report) {
+                                      // A suspended launcher must not hold the run up.
+                                      if (channel.has_room()) {
+                                        channel.send(control_kind::progress, report);
+                                      }
+                                    },
+                                .notice =
+                                    [&channel](const std::string& line) {
+                                      channel.send(control_kind::notice, line);
+                                    }});
+  }
+
+  void run() {
+    channel_.send(control_kind::address, node_->address());
+    node_->start(next_order(channel_).body.get<std::vector<std::string>>());
+    channel_.send(control_kind::started);
+    std::thread([this] { obey(); }).detach();
+
+    const json report = node_->wait();
+    channel_.send(control_kind::ended, report);
+    {
+      const std::scoped_lock lock(mutex_);
+      ended_ = true;
+    }
+    // After a failure a step may never return. The launcher ends other ranks that wait for one.
+    if (report.is_null() || report.at("status") != "failed") {
+      node_.reset();
+    }
+  }
+
+ private:
+  void obey() {
+    pthread_setname_np(pthread_self(), "spillway-orders");
+    while (true) {
+      const control_note order = next_order(channel_);
+      const std::scoped_lock lock(mutex_);
+      if (!ended_ && order.kind == control_kind::drain) {
+        node_->drain();
+      } else if (!ended_ && order.kind == control_kind::lose) {
+        node_->lose(order.body.at(0), order.body.at(1));
+      }
+    }
+  }
+
+  control_channel& channel_;
+  std::optional<node> node_;
+  std::mutex mutex_;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+void node_main(const plan& planned, const node_settings& settings, const run_folder& folder,
+               control_channel& channel, pid_t launcher) {
+  const std::string pid_file = folder.pid_file(settings.rank);
+  own_pid_file = pid_file.c_str();
+  die_with(launcher);
+  static std::array<char, BUFSIZ> line;
+  std::setvbuf(stdout, line.data(), _IOLBF, line.size());
+
+  std::optional<hosted_node> hosted;
+  try {
+    confine_to(settings.cores);
+    hosted.emplace(planned, settings, channel).run();
+    leave(0);
+  } catch (const std::exception& error) {
+    channel.send(control_kind::error, error.what());
+  } catch (...) {
+    channel.send(control_kind::error, "an exception of an unknown type");
+  }
+  leave(1);
+}
+
+}  // namespace spillway::deploy

@@ -1,0 +1,146 @@
+#include "deploy/node_process.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+
+namespace spillway::deploy {
+namespace {
+
+/// What a pipe holds, and the length at which a line is broken.
+constexpr std::size_t chunk_bytes = std::size_t{64} << 10;
+
+std::string describe(const siginfo_t& end) {
+  if (end.si_code == CLD_EXITED) {
+    return fmt::format("exited with status {}", end.si_status);
+  }
+  const char* const name = sigabbrev_np(end.si_status);
+  return name == nullptr ? fmt::format("was killed by signal {}", end.si_status)
+                         : fmt::format("was killed by signal {} (SIG{})", end.si_status, name);
+}
+
+}  // namespace
+
+node_process::node_process(int rank, const run_folder& folder, const std::function<void()>& prepare,
+                           const std::function<void(control_channel&)>& body)
+    : rank_(rank), folder_(folder) {
+  const std::string log_file = folder.log_file(rank);
+  log_ = descriptor(checked(open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
+                            "write " + log_file));
+  const descriptor no_input(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
+  std::array<int, 2> sockets{};
+  checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()), "make a socket");
+  channel_.emplace(descriptor(sockets[0]));
+  control_channel far_end{descriptor(sockets[1])};
+  pipe_ends out = make_pipe();
+  pipe_ends error = make_pipe();
+  outputs_[0].pipe = std::move(out.reader);
+  outputs_[1].pipe = std::move(error.reader);
+
+  // Or the node would write what is buffered a second time.
+  std::cout.flush();
+  std::fflush(nullptr);
+  sigset_t every{};
+  sigset_t former{};
+  sigfillset(&every);
+  pthread_sigmask(SIG_BLOCK, &every, &former);
+  pid_ = fork();
+  if (pid_ == 0) {
+    // A group keeps the terminal's Ctrl-C away. A session would also change how the kernel shares
+    // cores between the node's lanes and other processes.
+    setpgid(0, 0);
+    dup2(no_input.get(), STDIN_FILENO);
+    dup2(out.writer.get(), STDOUT_FILENO);
+    dup2(error.writer.get(), STDERR_FILENO);
+    close_descriptors();
+    // Discards a Ctrl-C that came while this was still in the launcher's group.
+    std::signal(SIGINT, SIG_IGN);
+    prepare();
+    pthread_sigmask(SIG_SETMASK, &former, nullptr);
+    body(far_end);
+    _exit(1);
+  }
+  pthread_sigmask(SIG_SETMASK, &former, nullptr);
+  checked(pid_, "start a process");
+  setpgid(pid_, pid_);
+  try {
+    folder.write_pid(rank, pid_);
+  } catch (...) {
+    kill();
+    throw;
+  }
+}
+
+node_process::~node_process() { kill(); }
+
+void node_process::watch(std::vector<pollfd>& descriptors) const {
+  if (!channel_->ended()) {
+    descriptors.push_back({.fd = channel_->socket(), .events = POLLIN});
+  }
+  for (const output& from : outputs_) {
+    descriptors.push_back({.fd = from.pipe.get(), .events = POLLIN});
+  }
+}
+
+void node_process::relay_output(launch_observer& observer) {
+  for (output& from : outputs_) {
+    if (from.pipe.get() < 0) {
+      continue;
+    }
+    std::array<char, chunk_bytes> chunk;
+    const ssize_t count = read(from.pipe.get(), chunk.data(), chunk.size());
+    std::string& text = from.unfinished;
+    text.append(chunk.data(), std::max<ssize_t>(count, 0));
+    if (count == 0 || !alive()) {
+      from.pipe.close();
+    }
+    const bool overlong = text.size() >= chunk_bytes && text.find('\n') == std::string::npos;
+    if (overlong || (from.pipe.get() < 0 && !text.empty() && !text.ends_with('\n'))) {
+      text += '\n';
+    }
+    if (const std::size_t last = text.rfind('\n'); last != std::string::npos) {
+      const std::string_view lines(text.data(), last + 1);
+      write_all(log_.get(), lines);
+      observer.printed(rank_, from.stream, lines);
+      text.erase(0, lines.size());
+    }
+  }
+}
+
+std::optional<node_process::ending> node_process::reap() {
+  siginfo_t end{};
+  // Left as a zombie for now, so that no other group can take its number before it is killed.
+  if (!alive() || waitid(P_PID, pid_, &end, WEXITED | WNOHANG | WNOWAIT) != 0 || end.si_pid == 0) {
+    return std::nullopt;
+  }
+  kill();
+  return ending{end.si_code == CLD_EXITED && end.si_status == 0, describe(end)};
+}
+
+void node_process::kill() {
+  if (!alive()) {
+    return;
+  }
+  ::kill(-pid_, SIGKILL);
+  ::kill(pid_, SIGKILL);  // In case a stage has moved it to another group.
+  unlink(folder_.pid_file(rank_).c_str());
+  while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  pid_ = 0;
+}
+
+void node_process::close_descriptors() {
+  log_.close();
+  channel_->close();
+  for (output& from : outputs_) {
+    from.pipe.close();
+  }
+}
+
+}  // namespace spillway::deploy
