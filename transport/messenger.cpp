@@ -12,6 +12,7 @@
 #include <thread>
 #include <utility>
 
+#include "gpu/host/thread_tuning.hpp"
 #include "transport/framing.hpp"
 #include "transport/ucx_worker.hpp"
 
@@ -184,6 +185,7 @@ class messenger::worker {
 
   void serve() {
     pthread_setname_np(pthread_self(), "spillway-ucx");
+    gpu::prefer_quick_wakeups();
     try {
       while (turn()) {
       }
