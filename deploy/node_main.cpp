@@ -1,6 +1,5 @@
 #include "deploy/node_main.hpp"
 
-#include <pthread.h>
 #include <sched.h>
 #include <sys/prctl.h>
 
@@ -10,6 +9,8 @@
 #include <cstdio>
 #include <iostream>
 #include <thread>
+
+#include "gpu/host/thread_tuning.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -98,7 +99,7 @@ class hosted_node {
 
  private:
   void obey() {
-    pthread_setname_np(pthread_self(), "spillway-orders");
+    gpu::name_thread("spillway-orders");
     while (true) {
       const control_note order = next_order(channel_);
       const std::scoped_lock lock(mutex_);

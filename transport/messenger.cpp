@@ -1,7 +1,6 @@
 #include "transport/messenger.hpp"
 
 #include <fmt/format.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <cstring>
@@ -184,7 +183,7 @@ class messenger::worker {
   }
 
   void serve() {
-    pthread_setname_np(pthread_self(), "spillway-ucx");
+    gpu::name_thread("spillway-ucx");
     gpu::prefer_quick_wakeups();
     try {
       while (turn()) {
