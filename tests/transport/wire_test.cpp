@@ -1,0 +1,222 @@
+#include "runtime/cluster/wire.hpp"
+
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "runtime/cluster/wire_fields.hpp"
+#include "runtime/data/lineage.hpp"
+
+namespace spillway {
+namespace {
+
+using namespace std::chrono_literals;
+using namespace std::string_literals;
+using detail::task_access;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+class wire : public ::testing::Test {
+ protected:
+  template <class Kind>
+  Kind round_trip(const Kind& sent) const {
+    const peer_message got = codec.decode(codec.encode(sent));
+    if constexpr (std::is_same_v<Kind, flow_message>) {
+      return std::get<Kind>(got);
+    } else {
+      return std::get<Kind>(std::get<control_message>(got));
+    }
+  }
+
+  static flow_message delivering(const task& item) {
+    return {.deliveries = {{.stage = 1, .parcels = {{.item = item}}}}};
+  }
+
+  [[nodiscard]] task moved(const task& item) const {
+    return round_trip(delivering(item)).deliveries.at(0).parcels.at(0).item;
+  }
+
+  static task emitted(task item) {
+    const auto parent = std::make_shared<detail::lineage>(
+        detail::lineage{.sender = detail::lasting_name("photos"), .ordinal = 3});
+    task_access::set_lineage(item, std::make_shared<detail::lineage>(
+                                       detail::lineage{.parent = parent,
+                                                       .sender = detail::lasting_name("tiles"),
+                                                       .ordinal = 17,
+                                                       .index = 3,
+                                                       .epoch = 5,
+                                                       .due = 9ms}));
+    return item;
+  }
+
+  void expect_refusal(const transport::message& damaged, const std::string& cause) const {
+    EXPECT_THAT([&] { return codec.decode(damaged); },
+                ThrowsMessage<std::runtime_error>(HasSubstr(cause)));
+  }
+
+  plan planned{.stages = {{.name = "photos", .outputs = {{}}},
+                          {.name = "tiles", .outputs = {{}, {.name = "weights"}}}}};
+  wire_codec codec{planned};
+};
+
+TEST_F(wire, a_task_keeps_its_identity) {
+  const task got = moved(moved(emitted({})));
+  EXPECT_EQ(got.id(), "photos.3.tiles.17");
+  EXPECT_EQ(got.sender(), "tiles");
+  EXPECT_EQ(got.index(), 3U);
+  EXPECT_EQ(task_access::lineage_of(got)->epoch, 5U);
+  EXPECT_EQ(task_access::lineage_of(got)->due, 9ms);
+  EXPECT_EQ(task_access::lineage_of(moved({})), nullptr);
+}
+
+TEST_F(wire, fields_arrive_unchanged) {
+  json deep = 1;
+  for (int depth = 0; depth < 99; ++depth) {
+    deep = json::array({deep});
+  }
+  const json fields{{"latin\xe9", "caf\xe9\0tail"s},
+                    {"bytes", json::binary({0, 255, 7})},
+                    {"numbers", {-1, 0.1, 1e300, UINT64_MAX, INT64_MIN, nullptr, true}},
+                    {"empty", json::object()},
+                    {"deep", deep}};
+  EXPECT_TRUE(moved(task(fields)).fields() == fields);
+  EXPECT_TRUE(std::isnan(moved(task(json{{"loss", NAN}})).field("loss").get<double>()));
+}
+
+TEST_F(wire, awkward_tensors_keep_shape_type_and_values) {
+  std::vector<std::int16_t> values(24);
+  std::iota(values.begin(), values.end(), -5);
+  const tensor block = tensor::of(values, {2, 3, 4});
+  task sent;
+  sent.set_tensor("transposed", block.transposed(0, 2))
+      .set_tensor("strided", block.sliced(2, 1, 4, 2))
+      .set_tensor("scalar", tensor::of(std::array{2.5}, {}))
+      .set_tensor("empty", tensor(dtype::bfloat16, {3, 0, 5}));
+  const task got = moved(sent);
+  ASSERT_EQ(got.tensors().size(), 4U);
+  for (const auto& [name, expected] : sent.tensors()) {
+    const tensor packed = expected.contiguous();
+    EXPECT_EQ(got.tensor(name).type(), expected.type()) << name;
+    EXPECT_TRUE(std::ranges::equal(got.tensor(name).shape(), expected.shape())) << name;
+    EXPECT_TRUE(std::ranges::equal(got.tensor(name).bytes(), packed.bytes())) << name;
+  }
+}
+
+TEST_F(wire, tensors_travel_beside_the_header_uncopied) {
+  const tensor large(dtype::float32, {1 << 18});
+  const transport::message encoded = codec.encode(delivering(task().set_tensor("x", large)));
+  EXPECT_LT(encoded.header.size(), 100U);
+  EXPECT_EQ(encoded.buffers.at(0).data.get(), large.bytes().data());
+}
+
+TEST_F(wire, a_flow_message_keeps_every_member) {
+  const flow_message got = round_trip(flow_message{
+      .publications = {{.stage = 1, .output = 1, .version = 4, .value = task(json{{"step", 6}})}},
+      .receipts = {{.stage = 1, .output = 1}},
+      .deliveries = {{.stage = 1,
+                      .spilled = true,
+                      .parcels = {{.bytes = 7, .marks = {{1, 8, UINT64_MAX}}}}}},
+      .spent_marks = {{1, 10, 11}},
+      .credits = {{.stage = 1, .tasks = 12, .bytes = 13, .backlog = 14, .task_cost = 15us}},
+      .drained = {1, 0}});
+  using ::testing::_;
+  using ::testing::FieldsAre;
+  ASSERT_THAT(got.publications, ElementsAre(FieldsAre(1, 1, 4, _)));
+  EXPECT_EQ(got.publications[0].value.field("step"), 6);
+  EXPECT_THAT(got.receipts, ElementsAre(FieldsAre(1, 1)));
+  ASSERT_THAT(got.deliveries, ElementsAre(FieldsAre(1, true, _)));
+  EXPECT_EQ(got.deliveries[0].parcels.at(0).bytes, 7U);
+  EXPECT_THAT(got.deliveries[0].parcels.at(0).marks, ElementsAre(FieldsAre(1, 8, UINT64_MAX)));
+  EXPECT_THAT(got.spent_marks, ElementsAre(FieldsAre(1, 10, 11)));
+  EXPECT_THAT(got.credits, ElementsAre(FieldsAre(1, 12, 13, 14, 15us)));
+  EXPECT_THAT(got.drained, ElementsAre(1, 0));
+}
+
+TEST_F(wire, control_messages_keep_every_member) {
+  EXPECT_NO_THROW(round_trip(node_ready{}));
+  EXPECT_NO_THROW(round_trip(drain_run{}));
+  EXPECT_NO_THROW(round_trip(end_run{}));
+  const auto origin = std::chrono::system_clock::now();
+  EXPECT_EQ(round_trip(begin_run{origin}).origin, origin);
+  EXPECT_EQ(round_trip(node_failure{"caf\xe9\0!"s}).cause, "caf\xe9\0!"s);
+
+  const stage_progress stage{.completed = 1,
+                             .failed = 2,
+                             .emitted = 3,
+                             .spilled = 4,
+                             .late = 5,
+                             .queued = 6,
+                             .busy = 7ns,
+                             .borrowed = 8ns,
+                             .occupied = 9ns,
+                             .latency = {{0, 10}}};
+  const node_update got = round_trip(node_update{.progress = {.stages = {{}, stage},
+                                                              .first_task = never,
+                                                              .last_task = 11s,
+                                                              .finished = true,
+                                                              .at_rest = true,
+                                                              .messages_sent = 12,
+                                                              .messages_received = 13,
+                                                              .waits = {"room", ""}},
+                                                 .last = true});
+  using ::testing::_;
+  using ::testing::FieldsAre;
+  EXPECT_TRUE(got.last);
+  EXPECT_THAT(got.progress, FieldsAre(_, never, 11s, true, true, 12, 13, ElementsAre("room", "")));
+  EXPECT_THAT(got.progress.stages.at(1),
+              FieldsAre(1, 2, 3, 4, 5, 6, 7ns, 8ns, 9ns, FieldsAre(ElementsAre(0, 10))));
+}
+
+TEST_F(wire, refuses_what_does_not_fit_the_plan) {
+  for (const flow_message& stray :
+       {flow_message{.publications = {{.stage = 2}}}, flow_message{.receipts = {{.stage = 2}}},
+        flow_message{.deliveries = {{.stage = 2}}}, flow_message{.spent_marks = {{.gatherer = 2}}},
+        flow_message{.credits = {{.stage = 2}}}, flow_message{.drained = {2}}}) {
+    expect_refusal(codec.encode(stray), "no stage 2");
+  }
+  expect_refusal(codec.encode(flow_message{.publications = {{.stage = 0, .output = 1}}}),
+                 "\"photos\" has no output 1");
+  expect_refusal(codec.encode(node_update{.progress = {.stages = {{}, {}, {}}}}), "3 stages");
+}
+
+TEST_F(wire, refuses_missing_or_short_tensors) {
+  transport::message encoded =
+      codec.encode(delivering(task().set_tensor("x", tensor(dtype::int32, {4}))));
+  encoded.buffers.at(0).size = 15;
+  expect_refusal(encoded, "takes 16 bytes");
+  encoded.buffers.clear();
+  expect_refusal(encoded, "missing");
+}
+
+TEST_F(wire, refuses_fields_that_nest_without_end) {
+  std::vector<std::uint8_t> nested{0x81, 0xa1, 'x'};  // {"x": [[[...
+  nested.resize(1'000'000, 0x91);
+  nested.push_back(0);
+  EXPECT_THROW(unpack_fields(nested), std::runtime_error);
+}
+
+TEST_F(wire, refuses_a_cut_header_and_survives_any_damage) {
+  const task item =
+      emitted(task(json{{"path", "a.jpg"}}).set_tensor("x", tensor(dtype::uint8, {2, 2})));
+  const transport::message whole = codec.encode(delivering(item));
+  for (transport::message cut = whole; !cut.header.empty();) {
+    cut.header.pop_back();
+    expect_refusal(cut, "cannot be read");
+  }
+  int refused = 0;
+  for (std::size_t bit = 0; bit < whole.header.size() * 64; ++bit) {
+    transport::message damaged = whole;
+    damaged.header[bit / 64] ^= std::uint64_t{1} << (bit % 64);
+    try {
+      std::ignore = codec.decode(damaged);
+    } catch (const std::runtime_error&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 100);
+}
+
+}  // namespace
+}  // namespace spillway
