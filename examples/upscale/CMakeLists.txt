@@ -1,0 +1,20 @@
+find_package(JPEG REQUIRED)
+find_package(PNG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+pkg_check_modules(exif REQUIRED IMPORTED_TARGET libexif)
+# oneDNN's own CMake file asks for OpenCL's headers, which nothing here needs.
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+# Pictures and the network, which know nothing of Spillway.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(upscale_core STATIC ${sources})
+target_compile_features(upscale_core PUBLIC cxx_std_20)
+# The loops over samples are worth vectorizing.
+target_compile_options(upscale_core PRIVATE -O3 -fno-math-errno -fno-semantic-interposition)
+target_include_directories(upscale_core PUBLIC .)
+target_link_libraries(upscale_core
+  PUBLIC JPEG::JPEG PNG::PNG PRIVATE PkgConfig::exif OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
+
+file(GLOB stages CONFIGURE_DEPENDS stages/*.cpp)
+spillway_add_plugin(upscale ${stages})
+target_link_libraries(upscale PRIVATE upscale_core)

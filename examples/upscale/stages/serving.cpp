@@ -1,0 +1,154 @@
+#include <algorithm>
+#include <chrono>
+
+#include "bicubic.hpp"
+#include "comparison.hpp"
+#include "detail.hpp"
+#include "picture_file.hpp"
+#include "png_file.hpp"
+#include "stages.hpp"
+
+namespace upscale {
+namespace {
+
+using namespace std::chrono_literals;
+
+tensor to_tensor(const picture& source) {
+  return tensor::of(source.samples, {source.height, source.width, source.channels});
+}
+
+picture to_picture(const tensor& source) {
+  const auto shape = source.shape();
+  const auto samples = source.values<std::uint8_t>();
+  picture result(shape[1], shape[0], shape[2]);
+  std::copy(samples.begin(), samples.end(), result.samples.begin());
+  return result;
+}
+
+/// Stands in for clients: asks once for each photo, at half its size, to be doubled. The requests
+/// are spread over training by its progress rather than by the clock, so that they overlap with it
+/// on a machine of any speed.
+class requests {
+ public:
+  static inline const stage_traits traits{.writes_files = true};
+
+  explicit requests(const options& with)
+      : pixels_per_second_(1e6 * at_least(0.001, with, "megapixels_per_second", 0.3)) {}
+
+  generator produce(context& ctx) {
+    const json photos = ctx.latest("photos").field("photos");
+    auto earliest = ctx.elapsed();
+    while (position_ < photos.size()) {
+      const std::string name = photos[position_].at("name");
+      const picture small = halved(read_picture(original_path(ctx, name)));
+      const double turn = first_turn + (last_turn - first_turn) * (position_ + 1.0) / photos.size();
+      while (ctx.latest("fine-tune.progress").field("progress") < turn) {
+        co_yield spillway::wait_until{ctx.elapsed() + 50ms};
+      }
+      const auto due = std::max(earliest, ctx.elapsed());
+      co_yield spillway::wait_until{due};
+      earliest = due + std::chrono::duration_cast<std::chrono::nanoseconds>(
+                           1.0s * small.width * small.height / pixels_per_second_);
+      ++position_;
+      co_yield task().set_field("name", name).set_tensor("rgb", to_tensor(small));
+    }
+  }
+
+  [[nodiscard]] task save() const { return task().set_field("position", position_); }
+  void restore(const task& state) { position_ = state.field("position"); }
+
+ private:
+  static constexpr double first_turn = 0.2;
+  static constexpr double last_turn = 0.95;
+
+  double pixels_per_second_;
+  std::size_t position_ = 0;
+};
+
+/// Cuts a request into equal tiles, each with all the context that the network can see, so that
+/// the tiles' results join without seams.
+generator tiles(const task& request) {
+  const picture whole = to_picture(request.tensor("rgb"));
+  for (const rectangle& area : tiles_over({0, 0, whole.width, whole.height})) {
+    co_yield request.derive()
+        .set_field("width", whole.width)
+        .set_field("height", whole.height)
+        .set_field("left", area.left)
+        .set_field("top", area.top)
+        .set_tensor("rgb", to_tensor(cropped(whole, area.grown(context_margin))));
+  }
+}
+
+/// Adds to each tile the detail that the newest weights predict.
+class infer {
+ public:
+  void start() { model_ = make_onednn_network(model_shape); }
+
+  void step(const spillway::batch& tiles, context& ctx) {
+    if (version_ != ctx.version()) {
+      model_->set_parameters(ctx.latest().tensor("weights").values<float>());
+      version_ = ctx.version();
+    }
+    std::vector<picture> lumas;
+    for (const task& tile : tiles) {
+      lumas.push_back(luma_of(to_picture(tile.tensor("rgb"))));
+    }
+    const auto details = predict_detail(*model_, lumas, spread_by(ctx));
+    for (std::size_t i = 0; i < tiles.size(); ++i) {
+      task served = tiles[i];
+      served.set_tensor("detail", tensor::of(detail_of_tile(details, i)));
+      ctx.emit(served.set_field("node", ctx.node()));
+    }
+  }
+
+ private:
+  std::unique_ptr<network> model_;
+  std::uint64_t version_ = 0;
+};
+
+/// Puts the tiles of one request together, and writes its comparison.
+class render {
+ public:
+  static inline const stage_traits traits{.writes_files = true};
+
+  generator step(const spillway::batch& tiles, context& ctx) {
+    const task& first = tiles.front();
+    picture input(first.field("width"), first.field("height"), 3);
+    for (const task& tile : tiles) {
+      const rectangle area = area_of(tile);
+      const rectangle inside{context_margin, context_margin,
+                             std::min(area.width, input.width - area.left),
+                             std::min(area.height, input.height - area.top)};
+      paste(cropped(to_picture(tile.tensor("rgb")), inside), area.left, area.top, input);
+    }
+    const picture bicubic = doubled(input);
+    co_yield next_step{};
+
+    picture result = bicubic;
+    for (const task& tile : tiles) {
+      add_detail(tile.tensor("detail").values<float>(), area_of(tile), result);
+    }
+    const picture sheet = comparison(input, bicubic, result);
+    const std::string name = first.field("name");
+    png_writer file(sheet, ctx.output_path("pictures/" + name + ".png"));
+    do {
+      co_yield next_step{};
+    } while (file.write_some());
+  }
+
+ private:
+  static rectangle area_of(const task& tile) {
+    return {tile.field("left"), tile.field("top"), tile_side, tile_side};
+  }
+};
+
+}  // namespace
+
+void add_serving(spillway::registry& stages) {
+  stages.add<requests>("requests");
+  stages.add("tiles", tiles);
+  stages.add<infer>("infer");
+  stages.add<render>("render");
+}
+
+}  // namespace upscale

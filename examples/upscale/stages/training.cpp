@@ -1,0 +1,229 @@
+#include <algorithm>
+#include <chrono>
+
+#include "detail.hpp"
+#include "learner.hpp"
+#include "picture_file.hpp"
+#include "stages.hpp"
+#include "training_set.hpp"
+
+namespace upscale {
+namespace {
+
+/// Emits batches of patches: `steps` of them on the main output for `train`, and beside every
+/// second one a batch for `fine-tune`, which then gets `closing_steps` more to adapt the last
+/// weights. Backpressure keeps the two stages in step.
+class patches {
+ public:
+  static inline const stage_traits traits{.outputs = {"tuning"}, .writes_files = true};
+
+  explicit patches(const options& with)
+      : steps_(at_least(1, with, "steps", 3000)),
+        closing_steps_(at_least(0, with, "closing_steps", steps_ / 6)),
+        count_(at_least(1, with, "count", 8)),
+        tuning_(with.get("tuning", true)) {}
+
+  generator produce(context& ctx) {
+    const json photos = ctx.latest().field("photos");
+    training_set parts(photos.size());
+    for (const json& photo : photos) {
+      parts.add(read_picture(original_path(ctx, photo.at("name"))));
+      co_yield next_step{};
+    }
+    if (parts.empty()) {
+      ctx.log("every photo is too narrow to learn from, so the result will equal bicubic");
+      co_return;
+    }
+    const std::int64_t end = std::int64_t{steps_} + (tuning_ ? closing_steps_ : 0);
+    while (position_ < end) {
+      const std::int64_t step = position_++;
+      if (tuning_ && (step % 2 == 0 || step >= steps_)) {
+        const double closing =
+            step < steps_ ? 0 : static_cast<double>(step - steps_) / closing_steps_;
+        ctx.emit("tuning", draw(parts, 2 * step + 1)
+                               .set_field("progress", static_cast<double>(step) / end)
+                               .set_field("closing", closing));
+      }
+      if (step < steps_) {
+        co_yield draw(parts, 2 * step).set_field("steps", steps_);
+      } else {
+        co_yield next_step{};
+      }
+    }
+  }
+
+  [[nodiscard]] task save() const { return task().set_field("position", position_); }
+  void restore(const task& state) { position_ = state.field("position"); }
+
+ private:
+  [[nodiscard]] task draw(const training_set& parts, std::uint64_t seed) const {
+    const patch_batch drawn = parts.draw(count_, seed);
+    return task()
+        .set_tensor("inputs", tensor::of(drawn.inputs, {count_, drawn.side, drawn.side}))
+        .set_tensor("targets", tensor::of(drawn.targets))
+        .set_tensor("bicubic_errors", tensor::of(drawn.bicubic_errors));
+  }
+
+  int steps_;
+  int closing_steps_;
+  int count_;
+  bool tuning_;
+  std::int64_t position_ = 0;
+};
+
+/// What `train` and `fine-tune` have in common. Each publishes weights on its main output as it
+/// goes, and its last ones also on `final`, for a stage that must not miss them.
+class learning_stage {
+ public:
+  void start() { model_ = make_onednn_network(model_shape); }
+
+ protected:
+  learning_stage(const options& with, double usual_rate, int usual_interval)
+      : rate_(at_least(0.0, with, "learning_rate", usual_rate)),
+        publish_every_(at_least(1, with, "publish_every", usual_interval)) {}
+
+  void learn(const task& patches, std::span<const float> importance, double fraction_of_rate,
+             context& ctx) {
+    const tensor& inputs = patches.tensor("inputs");
+    const examples batch{{static_cast<int>(inputs.shape().back()), inputs.values<float>()},
+                         patches.tensor("targets").values<float>(),
+                         importance};
+    if (!std::isfinite(learner_.learn(*model_, batch, rate_ * fraction_of_rate, spread_by(ctx)))) {
+      throw std::runtime_error("the weights have grown without bound: lower learning_rate");
+    }
+  }
+
+  [[nodiscard]] task weights() const {
+    return task().set_tensor("weights", tensor::of(learner_.parameters));
+  }
+
+  [[nodiscard]] task saved_learner() const {
+    return weights()
+        .set_tensor("mean_gradient", tensor::of(learner_.mean_gradient))
+        .set_tensor("mean_squared_gradient", tensor::of(learner_.mean_squared_gradient))
+        .set_field("learner_steps", learner_.steps);
+  }
+
+  void restore_learner(const task& state) {
+    learner_.parameters = floats_of(state.tensor("weights"));
+    learner_.mean_gradient = floats_of(state.tensor("mean_gradient"));
+    learner_.mean_squared_gradient = floats_of(state.tensor("mean_squared_gradient"));
+    learner_.steps = state.field("learner_steps");
+  }
+
+  double rate_;
+  int publish_every_;
+  learner learner_{initial_parameters(model_shape)};
+  std::unique_ptr<network> model_;
+};
+
+/// Learns from scratch, with every pixel's error counting alike.
+class train : public learning_stage {
+ public:
+  static inline const stage_traits traits{.outputs = {"final"}};
+
+  explicit train(const options& with) : learning_stage(with, 0.005, 100) {}
+
+  void step(const task& patches, context& ctx) {
+    const auto began = last_step_end_.value_or(ctx.elapsed());
+    const std::int64_t steps = patches.field("steps");
+    const std::vector<float> alike(patches.tensor("bicubic_errors").size(), 1);
+    learn(patches, alike, rate_schedule((learner_.steps + 0.5) / steps), ctx);
+    // `fine-tune` takes no batch before the first version, and its full queue would stop ours.
+    if (learner_.steps == 1 || learner_.steps % publish_every_ == 0 || learner_.steps == steps) {
+      ctx.emit(weights());
+    }
+    samples_ += alike.size();
+    last_step_end_ = ctx.elapsed();
+    seconds_ += std::chrono::duration<double>(*last_step_end_ - began).count();
+  }
+
+  void finish(context& ctx) {
+    if (learner_.steps == 0) {
+      ctx.emit(weights());
+    }
+    ctx.emit("final", with_totals(weights()).set_field("fine_tuned", false));
+  }
+
+  [[nodiscard]] task save() const { return with_totals(saved_learner()); }
+
+  void restore(const task& state) {
+    restore_learner(state);
+    samples_ = state.field("samples");
+    seconds_ = state.field("seconds");
+  }
+
+ private:
+  [[nodiscard]] task with_totals(task output) const {
+    return output.set_field("samples", samples_).set_field("seconds", seconds_);
+  }
+
+  std::size_t samples_ = 0;
+  double seconds_ = 0;  // From the first step's start to the last one's end, waiting included.
+  std::optional<std::chrono::nanoseconds> last_step_end_;
+};
+
+/// Adapts `train`'s weights so that every photo being served gains. Plain squared error is ruled by
+/// the busiest photos, and neglects smooth ones. Here each patch counts in inverse proportion to
+/// bicubic's error on its photo, so a decibel is worth about the same on all of them.
+class fine_tune : public learning_stage {
+ public:
+  static inline const stage_traits traits{.outputs = {"final", "progress"}};
+
+  explicit fine_tune(const options& with) : learning_stage(with, 0.001, 50) {}
+
+  void step(const task& patches, context& ctx) {
+    // Starting afresh only just after publishing gives every version a full round of adapting.
+    if (batches_ % publish_every_ == 0 && ctx.version() != base_version_) {
+      learner_ = learner(floats_of(ctx.latest().tensor("weights")));
+      base_version_ = ctx.version();
+    }
+    std::vector<float> importance = floats_of(patches.tensor("bicubic_errors"));
+    for (float& each : importance) {
+      each = 1 / (each + rounding_error);
+    }
+    const double warmth = std::min(1.0, (learner_.steps + 1.0) / warm_up_steps);
+    learn(patches, importance, warmth * (1 - patches.field("closing").get<double>()), ctx);
+    if (++batches_ % publish_every_ == 0) {
+      publish(patches.field("progress"), ctx);
+    }
+  }
+
+  void finish(context& ctx) {
+    publish(1, ctx);
+    ctx.emit("final", weights().set_field("fine_tuned", true));
+  }
+
+  [[nodiscard]] task save() const {
+    return saved_learner().set_field("batches", batches_).set_field("base_version", base_version_);
+  }
+
+  void restore(const task& state) {
+    restore_learner(state);
+    batches_ = state.field("batches");
+    base_version_ = state.field("base_version");
+  }
+
+ private:
+  /// About what 8-bit samples cost in any case. Without it, a blank photo would drown the rest.
+  static constexpr float rounding_error = 0.5F;
+  static constexpr int warm_up_steps = 20;
+
+  void publish(double progress, context& ctx) const {
+    ctx.emit(weights());
+    ctx.emit("progress", task().set_field("progress", progress));
+  }
+
+  std::int64_t batches_ = 0;
+  std::uint64_t base_version_ = 0;
+};
+
+}  // namespace
+
+void add_training(spillway::registry& stages) {
+  stages.add<patches>("patches");
+  stages.add<train>("train");
+  stages.add<fine_tune>("fine-tune");
+}
+
+}  // namespace upscale
