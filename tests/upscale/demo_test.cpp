@@ -1,0 +1,120 @@
+#include <gmock/gmock.h>
+
+#include <nlohmann/json.hpp>
+
+#include "comparison.hpp"
+#include "picture_file.hpp"
+#include "png_file.hpp"
+#include "test_pictures.hpp"
+#include "tests/support/command.hpp"
+
+namespace upscale {
+namespace {
+
+using namespace spillway::test;
+using spillway::json;
+using testing::HasSubstr;
+
+double psnr_db(const picture& original, const picture& enlarged) {
+  return 10 * std::log10(255 * 255 / mean_squared_error(luma_of(original), luma_of(enlarged)));
+}
+
+class demo : public testing::Test {
+ protected:
+  demo() { create_directory(photos); }
+
+  command_result run(const std::string& file, int steps, std::vector<std::string> more = {}) {
+    more.insert(more.begin(), {"run", source_dir() / "examples/upscale" / file, "--out", out,
+                               "--set", "stages.photos.with.path=" + photos.string(), "--set",
+                               "stages.patches.with.steps=" + std::to_string(steps), "--set",
+                               "stages.patches.with.count=2"});
+    return run_spillway(more);
+  }
+
+  [[nodiscard]] picture panel(const std::string& name, int which, const picture& original) const {
+    return cropped(read_picture(out / "pictures" / (name + ".png")),
+                   panel_area(which, original.width, original.height));
+  }
+
+  scratch_folder folder;
+  std::filesystem::path photos = folder.path() / "photos";
+  std::filesystem::path out = folder.path() / "out";
+};
+
+TEST_F(demo, learns_serves_and_measures_on_two_nodes) {
+  const std::map<std::string, picture> originals{{"a", discs(300, 140, 1)},
+                                                 {"a-2", discs(160, 200, 2)}};
+  write_png(originals.at("a"), photos / "a.JPG");
+  write_png(originals.at("a-2"), photos / "a.png");
+  folder.write("photos/broken.png", read_file(photos / "a.png").substr(0, 500));
+  folder.write("photos/notes-\xE9.txt", "A stray whose name is not UTF-8.");
+
+  const auto result = run("pipeline.toml", 600, {"--nodes", "2", "--cores", "1"});
+  ASSERT_EQ(result.status, 0) << result;
+  EXPECT_THAT(result.out + result.err, HasSubstr("skipped broken.png, which is a broken PNG"));
+  const json report = read_json(out / "report.json");
+  EXPECT_GT(report["nodes"][0]["completed"], 0);
+  EXPECT_GT(report["nodes"][1]["completed"], 0);
+
+  const json quality = read_json(out / "quality.json");
+  EXPECT_EQ(quality["skipped"].size(), 2);
+  ASSERT_EQ(quality["photos"].size(), 2);
+  double bicubic_mean = 0;
+  for (const json& photo : quality["photos"]) {
+    const picture& original = originals.at(photo["name"]);
+    const picture bicubic = doubled(halved(original));
+    const std::array<int, 4> box = photo["held_out"];
+    const rectangle area{box[0], box[1], box[2] - box[0], box[3] - box[1]};
+    const double bicubic_db = psnr_db(cropped(original, area), cropped(bicubic, area));
+    bicubic_mean += bicubic_db / 2;
+    EXPECT_NEAR(photo["bicubic_psnr_db"], bicubic_db, 1e-9);
+    EXPECT_GT(photo["psnr_db"], bicubic_db + 1);
+    EXPECT_NE(photo["psnr_db"], photo["train_psnr_db"]);
+    EXPECT_EQ(panel(photo["name"], 1, original), bicubic);
+  }
+  EXPECT_NEAR(quality["bicubic_psnr_db"], bicubic_mean, 1e-9);
+  const picture& last = originals.at("a-2");
+  EXPECT_GT(psnr_db(last, panel("a-2", 2, last)), psnr_db(last, panel("a-2", 1, last)) + 1);
+
+  const auto tiles = read_json_lines(out / "tiles.jsonl");
+  EXPECT_EQ(tiles.size(), 3 * 2 + 2 * 2);
+  for (const json& tile : tiles) {
+    EXPECT_GE(tile.at("versions").at("fine-tune"), 1);
+  }
+}
+
+TEST_F(demo, one_pixel_is_enough) {
+  write_png(picture(1, 1, 3, 70), photos / "dot.png");
+  const auto result = run("pipeline.toml", 10);
+  ASSERT_EQ(result.status, 0) << result;
+  const picture original(2, 2, 3, 70);
+  EXPECT_EQ(panel("dot", 2, original), original);
+  EXPECT_EQ(read_json(out / "quality.json")["psnr_db"], 100);
+}
+
+TEST_F(demo, a_folder_with_no_usable_photo_fails_and_says_so) {
+  folder.write("photos/notes.txt", "No picture.");
+  const auto result = run("pipeline.toml", 10);
+  EXPECT_EQ(result.status, 1) << result;
+  EXPECT_THAT(result.err, HasSubstr("no usable JPEG or PNG photo in " + photos.string()));
+}
+
+TEST_F(demo, a_missing_folder_is_refused_before_the_run) {
+  remove(photos);
+  const auto result = run("pipeline.toml", 10);
+  EXPECT_EQ(result.status, 2) << result;
+  EXPECT_THAT(result.err, HasSubstr(photos.string() + " does not exist"));
+}
+
+TEST_F(demo, train_alone_counts_its_samples) {
+  write_png(discs(160, 100), photos / "a.png");
+  const auto result = run("train-alone.toml", 30);
+  ASSERT_EQ(result.status, 0) << result;
+  const auto lines = read_json_lines(out / "training.jsonl");
+  ASSERT_EQ(lines.size(), 1);
+  EXPECT_EQ(lines[0]["samples"], 60);
+  EXPECT_GT(lines[0]["seconds"], 0);
+}
+
+}  // namespace
+}  // namespace upscale
