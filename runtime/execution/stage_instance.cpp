@@ -1,0 +1,204 @@
+#include "runtime/execution/stage_instance.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace spillway {
+
+stage_instance::stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number)
+    : plan_(planned),
+      planned_(planned.stages[stage]),
+      rank_(rank),
+      router_(planned, stage, rank, number) {}
+
+void stage_instance::execute(stint& work, lane_services& lane) {
+  lane_ = &lane;
+  width_ = work.width;
+  work.outcome.began = lane.now();
+  try {
+    take_steps(work);
+  } catch (const std::exception& error) {
+    work.outcome.failure = describe_failure(error.what());
+  } catch (...) {
+    work.outcome.failure = describe_failure("it threw something that is not a std::exception");
+  }
+  if (work.outcome.failure) {
+    work.outcome.failed_tasks = router_.inputs().size();
+    work.outcome.ended = lane.now();
+  } else if (generator_.coroutine_) {
+    work.outcome.resume_at = resume_at_;
+  }
+}
+
+void stage_instance::take_steps(stint& work) {
+  stint::ending& outcome = work.outcome;
+  make_first_call(work);
+  std::size_t emitted = 0;
+  std::size_t emitted_bytes = 0;
+  for (;;) {
+    if (generator_.coroutine_) {
+      resume();
+    }
+    outcome.ended = lane_->now();
+    ++outcome.steps;
+    emitted += emitted_.size();
+
+    std::unique_lock lock(work.recall_mutex);
+    emitted_bytes += hand_over(work);
+    if (work.recalled || outcome.steps >= work.most_steps || emitted >= work.room_tasks ||
+        emitted_bytes >= work.room_bytes || outcome.ended - outcome.began >= 2 * stint_length) {
+      return;
+    }
+    if (generator_.coroutine_) {
+      if (resume_at_ > outcome.ended) {
+        return;
+      }
+    } else if (claim_inputs(work)) {
+      lock.unlock();
+      generator_ = stage_->step(router_.inputs(), *this);
+    } else {
+      return;
+    }
+  }
+}
+
+void stage_instance::make_first_call(stint& work) {
+  // A task sees one version throughout. A source has no task, and moves on to the newest.
+  const bool keeps_versions = work.begins_with == stint::call::resume && !planned_.kind.is_source;
+  if (!keeps_versions && work.begins_with != stint::call::start) {
+    leaders_.swap(work.leaders);
+  }
+  switch (work.begins_with) {
+    case stint::call::start:
+      router_.open(call_ = "start");
+      stage_ = planned_.make();
+      stage_->start(*this);
+      break;
+    case stint::call::produce:
+      call_ = "produce";
+      generator_ = stage_->produce(*this);
+      break;
+    case stint::call::step: {
+      std::unique_lock lock(work.recall_mutex);
+      claim_inputs(work);
+      lock.unlock();
+      generator_ = stage_->step(router_.inputs(), *this);
+      break;
+    }
+    case stint::call::resume:
+      break;
+    case stint::call::finish:
+      generator_ = {};  // A source that is drained never resumes.
+      router_.open(call_ = "finish");
+      generator_ = stage_->finish(*this);
+      break;
+  }
+}
+
+bool stage_instance::claim_inputs(stint& work) {
+  const std::size_t count = std::min(work.batch, work.inputs.size() - work.inputs_taken);
+  if (count > 0) {
+    router_.open(std::span(work.inputs).subspan(work.inputs_taken, count));
+    work.inputs_taken += count;
+  }
+  return count > 0;
+}
+
+void stage_instance::resume() {
+  resume_at_ = {};
+  generator_.coroutine_.resume();
+  generator::promise_type& promise = generator_.coroutine_.promise();
+  if (promise.failure) {
+    std::rethrow_exception(promise.failure);
+  }
+  if (generator_.coroutine_.done()) {
+    generator_ = {};
+  } else if (task* output = std::get_if<task>(&promise.yielded)) {
+    emit(std::move(*output));
+  } else if (const wait_until* pause = std::get_if<wait_until>(&promise.yielded)) {
+    resume_at_ = std::clamp(pause->time, run_time(1), never - run_time(1));
+  }
+}
+
+// Returns the bytes emitted.
+std::size_t stage_instance::hand_over(stint& work) {
+  const std::size_t completed_before = work.results.latencies.size();
+  std::size_t bytes = 0;
+  for (auto& [output, item] : emitted_) {
+    bytes += router_.route(output, std::move(item), leaders_, work.outcome.ended, work.results);
+  }
+  emitted_.clear();
+  if (!generator_.coroutine_) {
+    router_.close(work.outcome.ended, work.results);
+  } else if (resume_at_ != run_time()) {
+    router_.set_due(resume_at_);
+  }
+  work.outcome.completed += work.results.latencies.size() - completed_before;
+  return bytes;
+}
+
+void stage_instance::emit(task output) { emitted_.emplace_back(0, std::move(output)); }
+
+void stage_instance::emit(std::string_view output_name, task output) {
+  const auto found = std::ranges::find(planned_.outputs, output_name, &planned_output::name);
+  if (found == planned_.outputs.end()) {
+    throw std::invalid_argument(fmt::format(
+        R"(it emitted on "{}", which its traits do not list as an output)", output_name));
+  }
+  emitted_.emplace_back(found - planned_.outputs.begin(), std::move(output));
+}
+
+const versioned_task& stage_instance::followed(std::string_view leader) const {
+  const auto& follows = planned_.follows;
+  const auto found = leader.empty() && follows.size() == 1
+                         ? follows.begin()
+                         : std::ranges::find(follows, leader, &followed_output::name);
+  if (found == follows.end()) {
+    std::vector<std::string_view> names;
+    std::ranges::transform(follows, std::back_inserter(names), &followed_output::name);
+    throw std::invalid_argument(
+        follows.empty() ? "it asked for a leader's latest task, but it has no `follows`"
+                        : fmt::format(R"(it asked for the latest of "{}", but it follows "{}")",
+                                      leader, fmt::join(names, R"(" and ")")));
+  }
+  if (leaders_.empty()) {
+    throw std::logic_error("a leader's latest task is not available in start()");
+  }
+  return leaders_[found - follows.begin()];
+}
+
+task stage_instance::latest(std::string_view leader) const { return followed(leader).value; }
+
+std::uint64_t stage_instance::version(std::string_view leader) const {
+  return followed(leader).version;
+}
+
+void stage_instance::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
+  lane_->parallel_for(count, body);
+}
+
+std::filesystem::path stage_instance::output_path(const std::filesystem::path& relative) const {
+  std::filesystem::path path = lane_->run_folder() / relative;
+  std::filesystem::create_directories(path.parent_path());
+  return path;
+}
+
+void stage_instance::log(std::string_view line) {
+  lane_->notify(fmt::format("{}: {}", planned_.name, line));
+}
+
+std::string stage_instance::describe_failure(std::string_view cause) const {
+  const batch& inputs = router_.inputs();
+  std::string where = fmt::format("in {}()", call_);
+  if (inputs.size() == 1) {
+    where = fmt::format("on task {}", inputs.front().id());
+  } else if (!inputs.empty()) {
+    where = fmt::format("on {} tasks from {} on", inputs.size(), inputs.front().id());
+  }
+  return fmt::format(R"(stage "{}" failed {}{}: {})", planned_.name, where,
+                     plan_.nodes() > 1 ? fmt::format(" (node {})", rank_) : "", cause);
+}
+
+}  // namespace spillway

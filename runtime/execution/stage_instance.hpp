@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <spillway/detail/stage_type.hpp>
+#include <vector>
+
+#include "runtime/execution/output_router.hpp"
+
+namespace spillway {
+
+/// What a lane does for the step that it is running.
+class lane_services {
+ public:
+  virtual ~lane_services() = default;
+  [[nodiscard]] virtual run_time now() const = 0;
+  virtual void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) = 0;
+  virtual void notify(const std::string& line) = 0;
+  [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
+};
+
+/// One instance of a user's stage, with the context that it sees. All user code runs from here.
+class stage_instance final : public context {
+ public:
+  /// `planned` must outlive it. The user's object is made by the stint that starts it.
+  stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number);
+
+  /// Takes the stint's steps, and fills its results and outcome. What they throw is its failure.
+  void execute(stint& work, lane_services& lane);
+
+  void emit(task output) override;
+  void emit(std::string_view output_name, task output) override;
+  [[nodiscard]] task latest(std::string_view leader) const override;
+  [[nodiscard]] std::uint64_t version(std::string_view leader) const override;
+  [[nodiscard]] int width() const override { return width_; }
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
+  [[nodiscard]] std::chrono::nanoseconds elapsed() const override { return lane_->now(); }
+  [[nodiscard]] int node() const override { return rank_; }
+  [[nodiscard]] std::filesystem::path output_path(
+      const std::filesystem::path& relative) const override;
+  void log(std::string_view line) override;
+
+ private:
+  void take_steps(stint& work);
+  void make_first_call(stint& work);
+  bool claim_inputs(stint& work);
+  void resume();
+  std::size_t hand_over(stint& work);
+  [[nodiscard]] const versioned_task& followed(std::string_view leader) const;
+  [[nodiscard]] std::string describe_failure(std::string_view cause) const;
+
+  const plan& plan_;
+  const planned_stage& planned_;
+  int rank_;
+  output_router router_;
+  lane_services* lane_ = nullptr;
+  int width_ = 1;
+  const char* call_ = "start";
+  std::vector<versioned_task> leaders_;
+  /// By the step in progress, each with its output's position.
+  std::vector<std::pair<std::size_t, task>> emitted_;
+  run_time resume_at_{};
+  std::unique_ptr<detail::any_stage> stage_;
+  /// Last, so that it goes before what it refers to.
+  generator generator_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,197 @@
+#include "runtime/flow/peer_links.hpp"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+// What a move between nodes is taken to cost: figures for TCP, so that errors favour staying.
+constexpr duration link_latency = 100us;
+constexpr duration handling_per_task = 5us;
+constexpr double bytes_per_nanosecond = 2;
+
+/// The work sent ahead to a peer, to keep it busy while its credit travels back.
+constexpr duration work_ahead = 3ms;
+/// A task that has waited this long is sent even to a peer that may well be in a step of its own.
+constexpr duration patience = 20ms;
+
+duration handling_cost(const parcel& moved) {
+  return handling_per_task + scaled(duration(moved.bytes), 1 / bytes_per_nanosecond);
+}
+
+}  // namespace
+
+peer_links::peer_links(const plan& planned, int rank)
+    : plan_(planned),
+      rank_(rank),
+      links_(planned.stages.size(), std::vector<link>(planned.nodes())),
+      remote_costs_(planned.stages.size()) {
+  for (const planned_stage& stage : planned.stages) {
+    auto& outputs = subscriptions_.emplace_back();
+    for (const planned_output& output : stage.outputs) {
+      std::set<int> peers;
+      for (const stage_id follower : output.followers) {
+        peers.insert(planned.stages[follower].hosts.begin(), planned.stages[follower].hosts.end());
+      }
+      peers.erase(rank);
+      auto& subscribers = outputs.emplace_back();
+      for (const int peer : peers) {
+        subscribers.push_back({.peer = peer});
+      }
+    }
+  }
+}
+
+bool peer_links::has_room(stage_id stage, int peer, const task_queue& queue,
+                          duration task_cost) const {
+  const planned_stage& planned = plan_.stages[stage];
+  const queue_size in_flight = links_[stage][peer].in_flight;
+  // Every other node may be sending too, and together they should not double the queue.
+  const std::size_t senders = plan_.nodes() - 1;
+  std::size_t tasks = queue.limit().tasks / senders;
+  if (planned.hosts.size() > 1) {
+    const std::size_t ahead = task_cost > 0ns ? work_ahead / task_cost : 0;
+    tasks = std::min(queue.limit().tasks, plan_.cluster.cores[peer] * (planned.batch + ahead) + 1);
+  }
+  return in_flight.tasks == 0 ||
+         (in_flight.tasks < tasks && in_flight.bytes < queue.limit().bytes / 2 / senders);
+}
+
+double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const {
+  const link& to_peer = links_[stage][peer];
+  const double partitions = plan_.stages[stage].guaranteed[peer];
+  return static_cast<double>(to_peer.peer_backlog + to_peer.in_flight.tasks + assumed) /
+         (partitions > 0 ? partitions : 1);
+}
+
+std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& queue,
+                                             duration task_cost) const {
+  std::optional<int> best;
+  for (const int peer : plan_.stages[stage].hosts) {
+    if (peer != rank_ && has_room(stage, peer, queue, task_cost) &&
+        (!best || crowding(stage, peer, 1) < crowding(stage, *best, 1))) {
+      best = peer;
+    }
+  }
+  return best;
+}
+
+void peer_links::deliver(stage_id stage, int peer, task_queue& queue) {
+  auto& deliveries = outgoing_[peer].deliveries;
+  if (deliveries.empty() || deliveries.back().stage != stage) {
+    deliveries.push_back({.stage = stage, .spilled = plan_.stages[stage].runs_on(rank_)});
+  }
+  const parcel& sent = deliveries.back().parcels.emplace_back(queue.pop_movable());
+  ++links_[stage][peer].in_flight.tasks;
+  links_[stage][peer].in_flight.bytes += sent.bytes;
+}
+
+bool peer_links::route(stage_id stage, task_queue& queue) {
+  const std::size_t before = queue.movable();
+  while (queue.movable() > 0) {
+    const std::optional<int> peer = least_crowded(stage, queue, remote_costs_[stage]);
+    if (!peer) {
+      break;
+    }
+    deliver(stage, *peer, queue);
+  }
+  return queue.movable() < before;
+}
+
+bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_time now) {
+  const std::size_t before = queue.movable();
+  const double partitions =
+      std::max(plan_.stages[stage].guaranteed[rank_], static_cast<double>(pace.running));
+  while (queue.movable() > 0) {
+    const duration waited = now - queue.front().queued_at;
+    // Until a first task has been timed, the wait so far is the only sign of what one costs.
+    const duration cost = pace.task_cost > 0ns ? pace.task_cost : waited;
+    const duration handling = handling_cost(queue.front());
+    const std::optional<int> peer = least_crowded(stage, queue, cost);
+    if (!peer || cost <= handling) {
+      break;
+    }
+    const auto waiting = static_cast<double>(queue.size().tasks + queue.held());
+    const duration wait_here = scaled(cost, waiting / partitions);
+    const duration wait_there = scaled(cost, crowding(stage, *peer, waited < patience ? 1 : 0));
+    if (wait_here <= wait_there + link_latency + handling) {
+      break;
+    }
+    deliver(stage, *peer, queue);
+  }
+  return queue.movable() < before;
+}
+
+void peer_links::owe(int peer, stage_id stage, std::size_t bytes) {
+  ++links_[stage][peer].owed.tasks;
+  links_[stage][peer].owed.bytes += bytes;
+}
+
+void peer_links::pay(stage_id stage, std::size_t backlog, duration task_cost) {
+  for (int peer = 0; peer < plan_.nodes(); ++peer) {
+    link& to_peer = links_[stage][peer];
+    if (to_peer.owed.tasks > 0 || (to_peer.told_busy && backlog == 0)) {
+      const queue_size owed = std::exchange(to_peer.owed, {});
+      outgoing_[peer].credits.push_back({stage, owed.tasks, owed.bytes, backlog, task_cost});
+      to_peer.told_busy = backlog > 0;
+    }
+  }
+}
+
+void peer_links::receive(int peer, const flow_message::credit& credit) {
+  link& to_peer = links_[credit.stage][peer];
+  to_peer.in_flight.tasks -= credit.tasks;
+  to_peer.in_flight.bytes -= credit.bytes;
+  to_peer.peer_backlog = credit.backlog;
+  if (credit.task_cost > 0ns) {
+    remote_costs_[credit.stage] = credit.task_cost;
+  }
+}
+
+void peer_links::send_latest(subscription& to, stage_id stage, std::size_t output,
+                             const versioned_task& latest) {
+  if (!to.in_flight && to.sent_version < latest.version) {
+    outgoing_[to.peer].publications.push_back({stage, output, latest.version, latest.value});
+    to.sent_version = latest.version;
+    to.in_flight = true;
+  }
+}
+
+void peer_links::publish(stage_id stage, std::size_t output, const versioned_task& latest) {
+  for (subscription& subscriber : subscriptions_[stage][output]) {
+    send_latest(subscriber, stage, output, latest);
+  }
+}
+
+void peer_links::acknowledge(int peer, const flow_message::publication& received) {
+  outgoing_[peer].receipts.push_back({received.stage, received.output});
+}
+
+void peer_links::receive(int peer, const flow_message::publication_receipt& receipt,
+                         const versioned_task& latest) {
+  for (subscription& subscriber : subscriptions_[receipt.stage][receipt.output]) {
+    if (subscriber.peer == peer) {
+      subscriber.in_flight = false;
+      send_latest(subscriber, receipt.stage, receipt.output, latest);
+    }
+  }
+}
+
+void peer_links::send_spent(const group_mark& spent) {
+  outgoing_[plan_.stages[spent.gatherer].hosts.front()].spent_marks.push_back(spent);
+}
+
+void peer_links::announce_drained(stage_id stage) {
+  for (const int peer : plan_.stages[stage].hosts) {
+    if (peer != rank_) {
+      outgoing_[peer].drained.push_back(stage);
+    }
+  }
+}
+
+std::map<int, flow_message> peer_links::take_messages() { return std::exchange(outgoing_, {}); }
+
+}  // namespace spillway

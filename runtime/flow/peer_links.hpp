@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "runtime/flow/flow_message.hpp"
+#include "runtime/flow/stint.hpp"
+#include "runtime/flow/task_queue.hpp"
+
+namespace spillway {
+
+/// This node's side of its links to the others: which tasks go where, and what is owed for them.
+///
+/// Each link has a window for each stage. A task fills it from when it is sent until the peer takes
+/// it for a step, so a busy peer is sent little and no node ever asks for permission.
+class peer_links {
+ public:
+  /// How a stage that runs here is getting on.
+  struct local_pace {
+    /// Zero if unknown.
+    duration task_cost{};
+    std::size_t running = 0;
+  };
+
+  peer_links(const plan& planned, int rank);
+
+  /// Sends on the tasks of a stage that does not run here, as far as the windows allow.
+  bool route(stage_id stage, task_queue& queue);
+  /// Sends the tasks that another node would begin sooner.
+  bool spill(stage_id stage, task_queue& queue, local_pace pace, run_time now);
+
+  /// A task from `peer` has left the queue.
+  void owe(int peer, stage_id stage, std::size_t bytes);
+  /// Returns what is owed, and tells peers that thought this node busy when it no longer is.
+  void pay(stage_id stage, std::size_t backlog, duration task_cost);
+  void receive(int peer, const flow_message::credit& credit);
+  /// As peers last reported it. Zero if none has.
+  [[nodiscard]] duration remote_cost(stage_id stage) const { return remote_costs_[stage]; }
+
+  /// To each node that has a follower. One version is in flight at a time, and the newest is next.
+  void publish(stage_id stage, std::size_t output, const versioned_task& latest);
+  void acknowledge(int peer, const flow_message::publication& received);
+  void receive(int peer, const flow_message::publication_receipt& receipt,
+               const versioned_task& latest);
+
+  void send_spent(const group_mark& spent);
+  void announce_drained(stage_id stage);
+
+  /// What has accumulated for each peer since the last call.
+  std::map<int, flow_message> take_messages();
+
+ private:
+  struct link {
+    queue_size in_flight;
+    queue_size owed;
+    std::size_t peer_backlog = 0;
+    bool told_busy = false;
+  };
+  struct subscription {
+    int peer = 0;
+    std::uint64_t sent_version = 0;
+    bool in_flight = false;
+  };
+
+  [[nodiscard]] bool has_room(stage_id stage, int peer, const task_queue& queue,
+                              duration task_cost) const;
+  /// How many tasks for each of its partitions would be ahead of one sent to `peer`.
+  [[nodiscard]] double crowding(stage_id stage, int peer, std::size_t assumed) const;
+  [[nodiscard]] std::optional<int> least_crowded(stage_id stage, const task_queue& queue,
+                                                 duration task_cost) const;
+  void deliver(stage_id stage, int peer, task_queue& queue);
+  void send_latest(subscription& to, stage_id stage, std::size_t output,
+                   const versioned_task& latest);
+
+  const plan& plan_;
+  int rank_;
+  /// By stage, then by peer.
+  std::vector<std::vector<link>> links_;
+  std::vector<duration> remote_costs_;
+  /// By stage, then by output.
+  std::vector<std::vector<std::vector<subscription>>> subscriptions_;
+  std::map<int, flow_message> outgoing_;
+};
+
+}  // namespace spillway

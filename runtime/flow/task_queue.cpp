@@ -1,0 +1,108 @@
+#include "runtime/flow/task_queue.hpp"
+
+#include <algorithm>
+
+namespace spillway {
+namespace {
+using producer_count = std::pair<stage_id, std::size_t>;
+}
+
+void task_queue::set_limit(queue_size limit) {
+  limit_ = limit;
+  admit();
+}
+
+void task_queue::push(entry added) {
+  movable_ += added.from == made_here ? 1 : 0;
+  if (held() == 0 && fits(added.content)) {
+    ++admitted_.tasks;
+    admitted_.bytes += added.content.bytes;
+  } else {
+    count_held(added, +1);
+  }
+  entries_.push_back(std::move(added));
+}
+
+task_queue::entry task_queue::pop() {
+  entry taken = std::move(entries_.front());
+  entries_.pop_front();
+  movable_ -= taken.from == made_here ? 1 : 0;
+  --admitted_.tasks;
+  admitted_.bytes -= taken.content.bytes;
+  return taken;
+}
+
+parcel task_queue::pop_movable() {
+  const auto found = std::ranges::find(entries_, made_here, &entry::from);
+  if (static_cast<std::size_t>(found - entries_.begin()) < admitted_.tasks) {
+    --admitted_.tasks;
+    admitted_.bytes -= found->content.bytes;
+  } else {
+    count_held(*found, -1);
+  }
+  parcel taken = std::move(found->content);
+  entries_.erase(found);
+  --movable_;
+  admit();
+  return taken;
+}
+
+void task_queue::reserve(queue_size room) {
+  reserved_.tasks += room.tasks;
+  reserved_.bytes += room.bytes;
+}
+
+void task_queue::release(queue_size room) {
+  reserved_.tasks -= room.tasks;
+  reserved_.bytes -= room.bytes;
+}
+
+void task_queue::put_back(parcel returned) {
+  ++admitted_.tasks;
+  admitted_.bytes += returned.bytes;
+  entries_.push_front({.content = std::move(returned), .from = staying});
+}
+
+queue_size task_queue::room() const {
+  const std::size_t tasks = admitted_.tasks + reserved_.tasks;
+  const std::size_t bytes = admitted_.bytes + reserved_.bytes;
+  if (held() > 0 || tasks >= limit_.tasks || bytes >= limit_.bytes) {
+    return {};
+  }
+  return {limit_.tasks - tasks, limit_.bytes - bytes};
+}
+
+bool task_queue::holds_output_of(stage_id producer) const {
+  return std::ranges::count(held_by_producer_, producer, &producer_count::first) > 0;
+}
+
+bool task_queue::fits(const parcel& next) const {
+  const std::size_t tasks = admitted_.tasks + reserved_.tasks;
+  return tasks == 0 ||
+         (tasks < limit_.tasks && admitted_.bytes + reserved_.bytes + next.bytes <= limit_.bytes);
+}
+
+void task_queue::admit() {
+  while (held() > 0 && fits(entries_[admitted_.tasks].content)) {
+    const entry& next = entries_[admitted_.tasks++];
+    admitted_.bytes += next.content.bytes;
+    count_held(next, -1);
+  }
+}
+
+void task_queue::count_held(const entry& held, int change) {
+  if (held.from != made_here) {
+    return;
+  }
+  const auto count = std::ranges::find(held_by_producer_, held.producer, &producer_count::first);
+  if (count == held_by_producer_.end()) {
+    held_by_producer_.emplace_back(held.producer, 1);
+    return;
+  }
+  count->second += change;
+  if (count->second == 0) {
+    held_by_producer_.erase(count);
+  }
+}
+
+}  // namespace spillway

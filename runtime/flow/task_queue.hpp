@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "runtime/flow/parcel.hpp"
+
+namespace spillway {
+
+struct queue_size {
+  std::size_t tasks = 0;
+  std::size_t bytes = 0;
+};
+
+/// One stage's input on one node. A task that does not fit is held at the door, in order of
+/// arrival, and whoever sent it sends no more until it is in. An empty queue admits any task.
+class task_queue {
+ public:
+  /// For `entry::from`: made on this node, and free to go to another.
+  static constexpr int made_here = -1;
+  /// For `entry::from`: it stays on this node, and no peer waits to hear that it was taken.
+  static constexpr int staying = -2;
+
+  struct entry {
+    parcel content;
+    /// One of the above, or the rank that sent it.
+    int from = made_here;
+    /// If made here, by which stage.
+    stage_id producer = 0;
+  };
+
+  /// Also admits whatever now fits, which `pop` and `release` leave undone.
+  void set_limit(queue_size limit);
+  void push(entry added);
+  entry pop();
+  /// The oldest that is free to go to another node. There must be one.
+  parcel pop_movable();
+
+  /// Keeps room for popped tasks that may be put back.
+  void reserve(queue_size room);
+  void release(queue_size room);
+  /// To the front, into room that is still reserved.
+  void put_back(parcel returned);
+
+  [[nodiscard]] queue_size limit() const { return limit_; }
+  /// What is admitted and waiting.
+  [[nodiscard]] queue_size size() const { return admitted_; }
+  [[nodiscard]] queue_size room() const;
+  [[nodiscard]] bool is_full() const { return room().tasks == 0; }
+  /// Nothing is waiting or held, or could be put back.
+  [[nodiscard]] bool is_exhausted() const { return entries_.empty() && reserved_.tasks == 0; }
+  [[nodiscard]] const parcel& front() const { return entries_.front().content; }
+  [[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
+  [[nodiscard]] bool holds_output_of(stage_id producer) const;
+  /// Tasks made here, held ones included.
+  [[nodiscard]] std::size_t movable() const { return movable_; }
+
+ private:
+  [[nodiscard]] bool fits(const parcel& next) const;
+  void admit();
+  void count_held(const entry& held, int change);
+
+  /// The admitted ones, then the held ones.
+  std::deque<entry> entries_;
+  queue_size limit_{1, 1};
+  queue_size admitted_;
+  queue_size reserved_;
+  std::size_t movable_ = 0;
+  std::vector<std::pair<stage_id, std::size_t>> held_by_producer_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,314 @@
+#include "runtime/node/actors.hpp"
+
+#include <caf/actor_system.hpp>
+#include <caf/actor_system_config.hpp>
+#include <caf/allowed_unsafe_message_type.hpp>
+#include <caf/event_based_actor.hpp>
+#include <caf/send.hpp>
+#include <caf/thread_hook.hpp>
+#include <nlohmann/json.hpp>
+
+#include "gpu/host/thread_tuning.hpp"
+#include "runtime/cluster/coordinator.hpp"
+#include "runtime/node/engine.hpp"
+
+// These never leave the process.
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(spillway::lease)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<spillway::peer_message>)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<spillway::control_message>)
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+using tick_atom = caf::atom_constant<caf::atom("tick")>;
+using join_atom = caf::atom_constant<caf::atom("join")>;
+using report_atom = caf::atom_constant<caf::atom("report")>;
+using drain_atom = caf::atom_constant<caf::atom("drain")>;
+using lose_atom = caf::atom_constant<caf::atom("lose")>;
+using control = std::shared_ptr<control_message>;
+
+/// A broken link is reported after this, so that the launcher can first say how the peer died.
+constexpr auto wait_for_better_cause = 200ms;
+
+struct quick_threads final : caf::thread_hook {
+  void init(caf::actor_system& /*system*/) override {}
+  void thread_started() override { gpu::prefer_quick_wakeups(); }
+  void thread_terminates() override {}
+};
+
+struct configuration : caf::actor_system_config {
+  configuration() {
+    // Work stealing polls while idle.
+    set("scheduler.policy", caf::atom("sharing"));
+    set("scheduler.max-threads", 2);
+    add_thread_hook<quick_threads>();
+  }
+};
+
+}  // namespace
+
+struct node_actors::cast {
+  cast(const plan& planned_run, const node_settings& own, engine& lanes, outside beyond);
+  cast(const cast&) = delete;
+  cast& operator=(const cast&) = delete;
+  ~cast();
+
+  template <class Behaviour>
+  caf::actor spawn(Behaviour behaviour);
+  caf::behavior partition(std::size_t number);
+  caf::behavior schedule(caf::event_based_actor* self);
+  caf::behavior front(int peer);
+  caf::behavior take_part(caf::event_based_actor* self);
+  caf::behavior coordinate(caf::event_based_actor* self);
+
+  void tell_coordinator(control_message message);
+  void obey(const control_message& order);
+  void announce(const coordinator::announcement& news);
+  [[nodiscard]] json report() const;
+  void end(json final_report);
+
+  const plan& planned;
+  const node_settings& settings;
+  engine& work;
+  outside world;
+  /// Each is touched by its own actor alone.
+  std::unique_ptr<policy> rules;
+  coordinator run_state;
+  std::atomic<bool> ended = false;
+
+  configuration config;
+  caf::actor_system system{config};
+  std::vector<caf::actor> everyone;
+  std::vector<caf::actor> partitions;
+  std::vector<caf::actor> peers;
+  caf::actor scheduler;
+  caf::actor member;
+  caf::actor leader;
+};
+
+node_actors::cast::cast(const plan& planned_run, const node_settings& own, engine& lanes,
+                        outside beyond)
+    : planned(planned_run),
+      settings(own),
+      work(lanes),
+      world(std::move(beyond)),
+      rules(make_policy(planned, settings.rank)),
+      run_state(planned.nodes()) {
+  for (std::size_t number = 0; number < settings.cores.size(); ++number) {
+    partitions.push_back(spawn([this, number](auto*) { return partition(number); }));
+  }
+  for (int peer = 0; peer < planned.nodes(); ++peer) {
+    peers.push_back(peer == settings.rank ? caf::actor()
+                                          : spawn([this, peer](auto*) { return front(peer); }));
+  }
+  scheduler = spawn([this](auto* self) { return schedule(self); });
+  member = spawn([this](auto* self) { return take_part(self); });
+  if (settings.rank == 0) {
+    leader = spawn([this](auto* self) { return coordinate(self); });
+  }
+}
+
+node_actors::cast::~cast() {
+  for (const caf::actor& each : everyone) {
+    caf::anon_send_exit(each, caf::exit_reason::user_shutdown);
+  }
+  system.await_all_actors_done();
+}
+
+// An exception in an actor would otherwise end it in silence, and leave the run waiting.
+template <class Behaviour>
+caf::actor node_actors::cast::spawn(Behaviour behaviour) {
+  const std::function<caf::behavior(caf::event_based_actor*)> begin =
+      [this, behaviour](caf::event_based_actor* self) {
+        self->set_exception_handler([this, self](std::exception_ptr& thrown) -> caf::error {
+          std::string cause = "node " + std::to_string(settings.rank) + " failed";
+          try {
+            std::rethrow_exception(thrown);
+          } catch (const std::exception& error) {
+            cause.append(": ").append(error.what());
+          }
+          if (self == leader) {
+            end(make_report(planned, {}, settings.cores_in_run, run_status::failed, cause));
+          }
+          tell_coordinator(node_failure{cause});
+          return caf::sec::runtime_error;
+        });
+        return behaviour(self);
+      };
+  return everyone.emplace_back(
+      system.spawn([begin](caf::event_based_actor* self) { return begin(self); }));
+}
+
+caf::behavior node_actors::cast::partition(std::size_t number) {
+  return {[this, number, current = std::make_shared<lease>()](const lease& proposed) {
+    if (proposed != *current) {
+      *current = proposed;
+      work.install(number, proposed);
+    }
+  }};
+}
+
+caf::behavior node_actors::cast::schedule(caf::event_based_actor* self) {
+  return {[this, self](tick_atom) {
+    const auto [load, active] = work.review();
+    std::vector<lease> leases = rules->decide(load);
+    for (std::size_t number = 0; number < leases.size(); ++number) {
+      self->send(partitions[number], std::move(leases[number]));
+    }
+    if (active) {
+      self->delayed_send(self, policy_interval, tick_atom::value);
+    }
+  }};
+}
+
+caf::behavior node_actors::cast::front(int peer) {
+  return {[this, peer](const std::shared_ptr<peer_message>& message) {
+    const auto* order = std::get_if<control_message>(message.get());
+    const auto* update = order != nullptr ? std::get_if<node_update>(order) : nullptr;
+    try {
+      world.send(peer, *message);
+    } catch (const std::exception& error) {
+      tell_coordinator(node_failure{"node " + std::to_string(settings.rank) +
+                                    " cannot send to node " + std::to_string(peer) + ": " +
+                                    error.what()});
+    }
+    if (update != nullptr && update->last) {
+      end(nullptr);
+    }
+  }};
+}
+
+caf::behavior node_actors::cast::take_part(caf::event_based_actor* self) {
+  return {
+      [this, self](join_atom) {
+        tell_coordinator(node_ready{});
+        self->delayed_send(self, update_interval, tick_atom::value);
+      },
+      [this, self](tick_atom) {
+        self->send(self, report_atom::value);
+        self->delayed_send(self, update_interval, tick_atom::value);
+      },
+      [this](report_atom) { tell_coordinator(node_update{work.progress()}); },
+      [this](const control& order) { obey(*order); },
+      [this, self](lose_atom, int peer, const std::string& cause) {
+        if (settings.rank == 0) {
+          self->delayed_send(leader, wait_for_better_cause, lose_atom::value, peer, cause);
+        } else if (peer == 0) {
+          work.halt();
+          end(nullptr);
+        } else {
+          self->delayed_send(self, wait_for_better_cause, cause);
+        }
+      },
+      [this](const std::string& failure) { tell_coordinator(node_failure{failure}); },
+  };
+}
+
+void node_actors::cast::obey(const control_message& order) {
+  if (const auto* begin = std::get_if<begin_run>(&order)) {
+    work.begin(begin->origin);
+  } else if (std::holds_alternative<drain_run>(order)) {
+    work.drain();
+  } else if (std::holds_alternative<end_run>(order)) {
+    work.halt();
+    tell_coordinator(node_update{.progress = work.progress(), .last = true});
+  }
+}
+
+caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
+  return {
+      [self](join_atom) { self->delayed_send(self, update_interval, tick_atom::value); },
+      [this, self](tick_atom) {
+        announce(run_state.tick());
+        if (run_state.status() == run_status::running && world.progress) {
+          world.progress(report());
+        }
+        self->delayed_send(self, update_interval, tick_atom::value);
+      },
+      [this](int rank, const control& message) {
+        announce(run_state.receive(rank, std::move(*message), std::chrono::system_clock::now()));
+      },
+      [this](drain_atom) { announce(run_state.drain()); },
+      [this](lose_atom, int rank, const std::string& cause) {
+        announce(run_state.lose(rank, cause));
+      },
+  };
+}
+
+void node_actors::cast::announce(const coordinator::announcement& news) {
+  if (news) {
+    for (int peer = 1; peer < planned.nodes(); ++peer) {
+      caf::anon_send(peers[peer], std::make_shared<peer_message>(*news));
+    }
+    caf::anon_send(member, std::make_shared<control_message>(*news));
+  }
+  if (run_state.has_ended() && !ended) {
+    end(report());
+  }
+}
+
+json node_actors::cast::report() const {
+  return make_report(planned, run_state.progress(), settings.cores_in_run, run_state.status(),
+                     run_state.error());
+}
+
+void node_actors::cast::tell_coordinator(control_message message) {
+  if (settings.rank == 0) {
+    caf::anon_send(leader, 0, std::make_shared<control_message>(std::move(message)));
+  } else {
+    caf::anon_send(peers[0], std::make_shared<peer_message>(std::move(message)));
+  }
+}
+
+void node_actors::cast::end(json final_report) {
+  if (!ended.exchange(true)) {
+    world.ended(std::move(final_report));
+  }
+}
+
+node_actors::node_actors(const plan& planned, const node_settings& settings, engine& work,
+                         outside world)
+    : cast_(std::make_unique<cast>(planned, settings, work, std::move(world))) {}
+
+node_actors::~node_actors() = default;
+
+void node_actors::join() {
+  caf::anon_send(cast_->leader, join_atom::value);
+  caf::anon_send(cast_->member, join_atom::value);
+}
+
+void node_actors::send(int peer, flow_message message) {
+  caf::anon_send(cast_->peers[peer], std::make_shared<peer_message>(std::move(message)));
+}
+
+void node_actors::receive(int peer, control_message message) {
+  auto shared = std::make_shared<control_message>(std::move(message));
+  if (cast_->settings.rank == 0) {
+    caf::anon_send(cast_->leader, peer, std::move(shared));
+  } else {
+    caf::anon_send(cast_->member, std::move(shared));
+  }
+}
+
+void node_actors::link_failed(int peer, const std::string& cause) {
+  caf::anon_send(cast_->member, lose_atom::value, peer, cause);
+}
+
+void node_actors::engine_became_active() { caf::anon_send(cast_->scheduler, tick_atom::value); }
+
+void node_actors::engine_ended(const std::optional<std::string>& failure) {
+  if (failure) {
+    cast_->tell_coordinator(node_failure{*failure});
+  } else {
+    caf::anon_send(cast_->member, report_atom::value);
+  }
+}
+
+void node_actors::drain() { caf::anon_send(cast_->leader, drain_atom::value); }
+
+void node_actors::lose(int rank, const std::string& cause) {
+  caf::anon_send(cast_->leader, lose_atom::value, rank, cause);
+}
+
+}  // namespace spillway

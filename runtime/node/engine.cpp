@@ -1,0 +1,226 @@
+#include "runtime/node/engine.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "gpu/host/thread_tuning.hpp"
+#include "runtime/node/host_lane.hpp"
+
+namespace spillway {
+namespace {
+
+/// The lock is held for microseconds, and sleeping on it costs tens of them.
+std::unique_lock<std::mutex> acquire(std::mutex& mutex) {
+  const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(10);
+  do {
+    if (mutex.try_lock()) {
+      return {mutex, std::adopt_lock};
+    }
+  } while (std::chrono::steady_clock::now() < give_up);
+  return std::unique_lock(mutex);
+}
+
+}  // namespace
+
+engine::engine(const plan& planned, const node_settings& settings, listener on)
+    : plan_(planned),
+      settings_(settings),
+      on_(std::move(on)),
+      flow_(planned, settings.rank),
+      dispatcher_(planned, settings.rank, flow_),
+      instances_(planned.stages.size()) {
+  if (settings.cores_in_run <
+      std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end())) {
+    dispatcher_.forbid_background();
+  }
+  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
+    for (std::size_t number = 0; number < flow_.instances(stage).capacity(); ++number) {
+      instances_[stage].push_back(
+          std::make_unique<stage_instance>(planned, stage, settings.rank, number));
+    }
+  }
+  for (lane_id lane = 0; lane < dispatcher_.lanes(); ++lane) {
+    lanes_.push_back(std::make_unique<host_lane>(*this, lane));
+  }
+  alarm_ = std::thread([this] { keep_alarm(); });
+}
+
+engine::~engine() {
+  halt();
+  closing_ = true;
+  alarm_bell_.ring();
+  alarm_.join();
+  for (const auto& lane : lanes_) {
+    lane->close();
+  }
+}
+
+run_time engine::now() const {
+  const clock::time_point origin = origin_.load(std::memory_order_relaxed);
+  const clock::time_point present = clock::now();
+  return present > origin ? present - origin : run_time();
+}
+
+engine::clock::time_point engine::when(run_time time) const {
+  const clock::time_point origin = origin_;
+  return time >= clock::time_point::max() - origin ? clock::time_point::max() : origin + time;
+}
+
+template <class Change>
+void engine::apply(std::optional<lane_id> caller, Change change) {
+  thread_local std::vector<dispatcher::order> orders;
+  orders.clear();
+  {
+    const auto lock = acquire(mutex_);
+    const run_time present = now();
+    change(present);
+    if (running_ && !halted_) {
+      hand_out(present, caller, orders);
+    }
+  }
+  // A lane woken under the lock could displace its holder.
+  for (const auto& [what, lane] : orders) {
+    if (what == dispatcher::order::kind::move) {
+      lanes_[lane]->follow_partition();
+    } else {
+      lanes_[lane]->start_work(lane != caller);
+    }
+  }
+}
+
+void engine::hand_out(run_time now, std::optional<lane_id> caller,
+                      std::vector<dispatcher::order>& orders) {
+  dispatcher_.assign(now, caller, orders);
+  for (const auto& [what, lane] : orders) {
+    if (what == dispatcher::order::kind::move) {
+      lanes_[lane]->set_partition(dispatcher_.partition_of(lane));
+    }
+  }
+  for (auto& [peer, message] : flow_.take_messages()) {
+    on_.send(peer, std::move(message));
+  }
+  if (active_since_review_ && !std::exchange(under_review_, true)) {
+    on_.became_active();
+  }
+  if ((flow_.failure() || flow_.all_finished()) && !std::exchange(end_reported_, true)) {
+    on_.ended(flow_.failure());
+  }
+}
+
+void engine::begin(std::chrono::system_clock::time_point origin) {
+  origin_ = clock::now() - (std::chrono::system_clock::now() - origin);
+  apply(std::nullopt, [&](run_time) { running_ = active_since_review_ = true; });
+}
+
+void engine::install(std::size_t partition, lease granted) {
+  apply(std::nullopt, [&](run_time) { dispatcher_.install(partition, std::move(granted)); });
+}
+
+void engine::receive(int peer, flow_message message) {
+  apply(std::nullopt, [&](run_time now) {
+    flow_.receive(peer, std::move(message), now);
+    active_since_review_ = true;
+  });
+}
+
+void engine::drain() {
+  apply(std::nullopt, [&](run_time) {
+    flow_.drain();
+    active_since_review_ = true;
+  });
+}
+
+void engine::halt() {
+  const std::scoped_lock lock(mutex_);
+  halted_ = true;
+}
+
+engine::review_result engine::review() {
+  review_result result;
+  apply(std::nullopt, [&](run_time now) {
+    result.active = dispatcher_.review(now);
+    result.active = (std::exchange(active_since_review_, false) || result.active) && !halted_;
+    result.load = dispatcher_.load(now);
+    under_review_ = result.active;
+  });
+  return result;
+}
+
+node_progress engine::progress() {
+  const std::scoped_lock lock(mutex_);
+  return flow_.progress(now());
+}
+
+void engine::keep_alarm() {
+  gpu::name_thread("alarm");
+  gpu::prefer_quick_wakeups();
+  while (!closing_) {
+    if (alarm_bell_.wait(when(alarm_at_))) {
+      continue;
+    }
+    apply(std::nullopt, [&](run_time now) {
+      run_time next = never;
+      for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
+        if (plan_.stages[stage].takes_partition()) {
+          next = std::min(next, flow_.instances(stage).next_wake(now));
+        }
+      }
+      alarm_at_ = next;
+      active_since_review_ = true;
+    });
+  }
+}
+
+stage_instance& engine::instance_for(const stint& work) {
+  return *instances_[work.stage][work.instance];
+}
+
+run_time engine::next_wake(lane_id lane, run_time now) const {
+  const auto stage = dispatcher_.waiting_stage(lane);
+  return stage ? flow_.instances(*stage).next_wake(now) : never;
+}
+
+run_time engine::complete(lane_id lane) {
+  run_time wake_at = never;
+  apply(lane, [&](run_time now) {
+    const run_time resume_at = dispatcher_.work(lane).outcome.resume_at.value_or(never);
+    dispatcher_.release(lane, now);
+    active_since_review_ = true;
+    wake_at = next_wake(lane, now);
+    if (!dispatcher_.waiting_stage(lane) && resume_at > now && resume_at < alarm_at_.load()) {
+      alarm_at_ = resume_at;
+      alarm_bell_.ring();
+    }
+  });
+  return wake_at;
+}
+
+run_time engine::wake(lane_id lane) {
+  run_time wake_at = never;
+  apply(lane, [&](run_time now) {
+    wake_at = next_wake(lane, now);
+    active_since_review_ = true;
+  });
+  return wake_at;
+}
+
+void engine::offer(lane_id lane, std::shared_ptr<shared_loop> loop) {
+  apply(std::nullopt, [&](run_time now) { dispatcher_.offer(lane, std::move(loop), now); });
+}
+
+void engine::await_helpers(lane_id lane) {
+  apply(std::nullopt, [&](run_time now) { dispatcher_.await_helpers(lane, now); });
+}
+
+duration engine::held(lane_id lane) {
+  const std::scoped_lock lock(mutex_);
+  return dispatcher_.held(lane, now());
+}
+
+void engine::avoid_background() {
+  const std::scoped_lock lock(mutex_);
+  dispatcher_.avoid_background(now());
+}
+
+}  // namespace spillway

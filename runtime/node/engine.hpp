@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "gpu/host/doorbell.hpp"
+#include "runtime/execution/stage_instance.hpp"
+#include "runtime/node/node.hpp"
+#include "runtime/scheduling/dispatcher.hpp"
+
+namespace spillway {
+
+class host_lane;
+
+/// The live half of a node: the flow and the dispatcher under one lock, the clock, and the lanes'
+/// threads. Whoever brings an event also hands out the work that it makes possible, so a step costs
+/// no message. A thread that can be parked never takes the lock.
+class engine {
+ public:
+  /// The first three are called under the lock, and must not block or call back.
+  struct listener {
+    std::function<void(int peer, flow_message)> send;
+    /// `review` is due, after a time in which it was not.
+    std::function<void()> became_active;
+    /// Every stage has finished here, or one has failed. Called once.
+    std::function<void(std::optional<std::string> failure)> ended;
+    std::function<void(const std::string& line)> notify;
+  };
+
+  /// `planned` and `settings` must outlive it.
+  engine(const plan& planned, const node_settings& settings, listener on);
+  engine(const engine&) = delete;
+  engine& operator=(const engine&) = delete;
+  /// Waits for the steps that are running.
+  ~engine();
+
+  /// Nothing runs before this.
+  void begin(std::chrono::system_clock::time_point origin);
+  void install(std::size_t partition, lease granted);
+  void receive(int peer, flow_message message);
+  void drain();
+  /// No step begins and the listener hears nothing after this returns.
+  void halt();
+
+  struct review_result {
+    node_load load;
+    /// If not, there is no need to review until `became_active`.
+    bool active = false;
+  };
+  /// Does what the passing of time calls for, and reports to the policy.
+  review_result review();
+  node_progress progress();
+
+ private:
+  friend class host_lane;
+  using clock = std::chrono::steady_clock;
+
+  /// Applies `change` under the lock, then starts whatever can start.
+  template <class Change>
+  void apply(std::optional<lane_id> caller, Change change);
+  void hand_out(run_time now, std::optional<lane_id> caller,
+                std::vector<dispatcher::order>& orders);
+  [[nodiscard]] run_time now() const;
+  [[nodiscard]] clock::time_point when(run_time time) const;
+  void keep_alarm();
+
+  // For lanes.
+  stage_instance& instance_for(const stint& work);
+  /// Each returns when the lane must next wake by itself.
+  run_time complete(lane_id lane);
+  run_time wake(lane_id lane);
+  [[nodiscard]] run_time next_wake(lane_id lane, run_time now) const;
+  void offer(lane_id lane, std::shared_ptr<shared_loop> loop);
+  void await_helpers(lane_id lane);
+  duration held(lane_id lane);
+  void avoid_background();
+
+  const plan& plan_;
+  const node_settings& settings_;
+  listener on_;
+  std::atomic<clock::time_point> origin_ = clock::time_point::max();
+
+  std::mutex mutex_;
+  node_flow flow_;
+  dispatcher dispatcher_;
+  bool running_ = false;
+  bool halted_ = false;
+  bool end_reported_ = false;
+  bool under_review_ = false;
+  bool active_since_review_ = false;
+
+  /// By stage, then by number. Each is touched only by the lane that has its stint.
+  std::vector<std::vector<std::unique_ptr<stage_instance>>> instances_;
+  std::vector<std::unique_ptr<host_lane>> lanes_;
+
+  /// Wakes the generators that sleep on partitions.
+  std::atomic<run_time> alarm_at_ = never;
+  std::atomic<bool> closing_ = false;
+  gpu::doorbell alarm_bell_;
+  std::thread alarm_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,156 @@
+#include "runtime/node/host_lane.hpp"
+
+#include "gpu/host/thread_tuning.hpp"
+#include "runtime/execution/parallel_loop.hpp"
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+constexpr duration starvation_check = 40ms;
+
+/// A `parallel_for` inside another runs on the thread that calls it.
+thread_local bool inside_loop = false;
+
+}  // namespace
+
+host_lane::host_lane(engine& owner, lane_id id)
+    : engine_(owner),
+      id_(id),
+      on_partition_(!owner.dispatcher_.waiting_stage(id)),
+      partition_(owner.dispatcher_.partition_of(id)) {
+  std::string name = "lane " + std::to_string(partition_);
+  if (!on_partition_) {
+    name = owner.plan_.stages[*owner.dispatcher_.waiting_stage(id)].name;
+  } else if (owner.dispatcher_.is_background(id)) {
+    background_.emplace("background");
+    name = "minder";
+  }
+  thread_ = std::thread([this, name] { serve(name); });
+  if (on_partition_) {
+    follow_partition();
+  }
+}
+
+void host_lane::close() {
+  closing_ = true;
+  bell_.ring();
+  thread_.join();
+}
+
+void host_lane::start_work(bool wake) {
+  has_work_ = true;
+  if (wake) {
+    bell_.ring();
+  }
+}
+
+// Two moves may race, so each looks again until the threads are where the last one said.
+void host_lane::follow_partition() {
+  std::size_t partition = 0;
+  do {
+    partition = partition_;
+    const std::span core(&engine_.settings_.cores[partition], 1);
+    gpu::pin_thread(thread_.native_handle(), core);
+    if (background_) {
+      background_->move_to(core);
+    }
+  } while (partition != partition_);
+}
+
+void host_lane::serve(const std::string& name) {
+  gpu::name_thread(name);
+  if (!on_partition_ || background_) {
+    gpu::prefer_quick_wakeups();
+  }
+  run_time wake_at = never;
+  while (has_work_ || !closing_) {
+    if (has_work_.exchange(false)) {
+      if (background_) {
+        execute_in_background();
+      } else {
+        execute();
+      }
+      wake_at = engine_.complete(id_);
+    } else if (!bell_.wait(engine_.when(wake_at))) {
+      wake_at = engine_.wake(id_);
+    }
+  }
+}
+
+void host_lane::execute() {
+  stint& work = engine_.dispatcher_.work(id_);
+  const duration before = gpu::thread_cpu_time();
+  if (shared_loop* loop = engine_.dispatcher_.loop_to_help(id_)) {
+    inside_loop = true;
+    loop->help();
+    inside_loop = false;
+  } else {
+    engine_.instance_for(work).execute(work, *this);
+  }
+  work.outcome.busy = gpu::thread_cpu_time() - before;
+}
+
+// The dispatcher sees to it that the node's own lanes never starve a step. Other programs can.
+void host_lane::execute_in_background() {
+  duration held{};
+  duration used = background_->cpu_time();
+  bool rescued = false;
+  background_->run([this] { execute(); }, starvation_check,
+                   [&] {
+                     const duration held_now = engine_.held(id_);
+                     if (held_now - held < starvation_check / 2) {
+                       return;
+                     }
+                     const duration used_now = background_->cpu_time();
+                     if (used_now - used < (held_now - held) / 4 && background_->is_runnable()) {
+                       engine_.avoid_background();
+                       background_->promote();
+                       background_->move_to(engine_.settings_.cores);
+                       rescued = true;
+                     }
+                     held = held_now;
+                     used = used_now;
+                   });
+  if (rescued) {
+    follow_partition();
+  }
+}
+
+void host_lane::with_locks(const std::function<void()>& call) {
+  if (background_) {
+    background_->ask_minder(call);
+  } else {
+    call();
+  }
+}
+
+void host_lane::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
+  if (count < 2 || inside_loop || !on_partition_ || engine_.settings_.cores.size() == 1) {
+    for (std::size_t iteration = 0; iteration < count; ++iteration) {
+      body(iteration);
+    }
+    return;
+  }
+  const auto loop = std::make_shared<parallel_loop>(count, body);
+  with_locks([&] { engine_.offer(id_, loop); });
+  inside_loop = true;
+  loop->lead();
+  inside_loop = false;
+  if (!loop->is_done()) {
+    with_locks([&] { engine_.await_helpers(id_); });
+  }
+  const std::exception_ptr failure = loop->join();
+  with_locks([&] { engine_.offer(id_, nullptr); });
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
+}
+
+void host_lane::notify(const std::string& line) {
+  with_locks([&] { engine_.on_.notify(line); });
+}
+
+const std::filesystem::path& host_lane::run_folder() const { return engine_.settings_.out; }
+
+}  // namespace spillway

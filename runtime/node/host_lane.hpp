@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <thread>
+
+#include "gpu/host/background_thread.hpp"
+#include "runtime/node/engine.hpp"
+
+namespace spillway {
+
+/// A thread that runs the stints of one lane. That of a background lane only minds the thread that
+/// does, so that the engine's lock is never parked.
+class host_lane final : public lane_services {
+ public:
+  host_lane(engine& owner, lane_id id);
+
+  /// The dispatcher has given it work. A lane that gave itself the work needs no waking.
+  void start_work(bool wake);
+  /// Under the engine's lock; `follow_partition` then moves the threads, outside it.
+  void set_partition(std::size_t partition) { partition_ = partition; }
+  void follow_partition();
+  /// Waits for the work in hand, and ends the thread.
+  void close();
+
+  [[nodiscard]] run_time now() const override { return engine_.now(); }
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
+  void notify(const std::string& line) override;
+  [[nodiscard]] const std::filesystem::path& run_folder() const override;
+
+ private:
+  void serve(const std::string& name);
+  void execute();
+  void execute_in_background();
+  void with_locks(const std::function<void()>& call);
+
+  engine& engine_;
+  const lane_id id_;
+  const bool on_partition_;
+  std::atomic<std::size_t> partition_;
+  std::atomic<bool> has_work_ = false;
+  std::atomic<bool> closing_ = false;
+  gpu::doorbell bell_;
+  std::optional<gpu::background_thread> background_;
+  std::thread thread_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,55 @@
+#include "runtime/observation/latency_histogram.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+namespace spillway {
+namespace {
+
+// Like a floating-point number: 64 buckets for each power of two.
+constexpr int mantissa_bits = 6;
+constexpr std::uint64_t per_octave = 1U << mantissa_bits;
+
+std::size_t bucket_of(std::uint64_t nanoseconds) {
+  const int shift = std::max(static_cast<int>(std::bit_width(nanoseconds)) - mantissa_bits - 1, 0);
+  return shift * per_octave + (nanoseconds >> shift);
+}
+
+duration middle_of(std::size_t bucket) {
+  const std::uint64_t shift = std::max<std::uint64_t>(bucket / per_octave, 1) - 1;
+  return duration(((bucket - shift * per_octave) << shift) + (std::uint64_t{1} << shift) / 2);
+}
+
+}  // namespace
+
+void latency_histogram::record(duration latency) {
+  const std::size_t bucket = bucket_of(std::max(latency, duration::zero()).count());
+  if (bucket >= buckets.size()) {
+    buckets.resize(bucket + 1);
+  }
+  ++buckets[bucket];
+}
+
+void latency_histogram::merge(const latency_histogram& other) {
+  buckets.resize(std::max(buckets.size(), other.buckets.size()));
+  for (std::size_t bucket = 0; bucket < other.buckets.size(); ++bucket) {
+    buckets[bucket] += other.buckets[bucket];
+  }
+}
+
+duration latency_histogram::quantile(double fraction) const {
+  const auto total = static_cast<double>(std::reduce(buckets.begin(), buckets.end()));
+  const auto rank = static_cast<std::uint64_t>(std::max(std::ceil(fraction * total), 1.0));
+  std::uint64_t seen = 0;
+  for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    seen += buckets[bucket];
+    if (seen >= rank) {
+      return middle_of(bucket);
+    }
+  }
+  return {};
+}
+
+}  // namespace spillway

@@ -1,0 +1,98 @@
+#include "runtime/observation/report.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "runtime/observation/bottleneck.hpp"
+
+namespace spillway {
+namespace {
+
+constexpr int report_format = 1;
+
+double rounded(double value) { return std::round(value * 1e6) / 1e6; }
+
+void add(stage_progress& total, const stage_progress& part) {
+  total.completed += part.completed;
+  total.failed += part.failed;
+  total.emitted += part.emitted;
+  total.spilled += part.spilled;
+  total.late += part.late;
+  total.queued += part.queued;
+  total.busy += part.busy;
+  total.borrowed += part.borrowed;
+  total.occupied += part.occupied;
+  total.latency.merge(part.latency);
+}
+
+json stage_report(const planned_stage& stage, const stage_progress& total) {
+  const auto milliseconds = [&](double fraction) {
+    return rounded(1000 * to_seconds(total.latency.quantile(fraction)));
+  };
+  json report = {{"completed", total.completed},
+                 {"emitted", total.emitted},
+                 {"failed", total.failed},
+                 {"retried", 0},
+                 {"queued", total.queued},
+                 {"spilled", total.spilled},
+                 {"busy_seconds", rounded(to_seconds(total.busy))},
+                 {"borrowed_seconds", rounded(to_seconds(total.borrowed))},
+                 {"latency_ms", {{"p50", milliseconds(0.5)}, {"p99", milliseconds(0.99)}}}};
+  if (stage.deadline) {
+    report["late"] = total.late;
+  }
+  return report;
+}
+
+}  // namespace
+
+json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
+                 run_status status, const std::string& error) {
+  constexpr std::array status_names{"running", "done", "interrupted", "failed"};
+  json report = {{"format", report_format},
+                 {"pipeline", planned.name},
+                 {"policy", planned.policy},
+                 {"status", status_names[static_cast<std::size_t>(status)]},
+                 {"cores", cores_in_run}};
+  if (status == run_status::failed) {
+    report["error"] = error;
+  }
+
+  std::vector<stage_progress> totals(planned.stages.size());
+  run_time first = never;
+  run_time last{};
+  duration busy{};
+  for (std::size_t rank = 0; rank < planned.cluster.cores.size(); ++rank) {
+    std::uint64_t completed = 0;
+    for (stage_id id = 0; rank < nodes.size() && id < nodes[rank].stages.size(); ++id) {
+      const stage_progress& part = nodes[rank].stages[id];
+      add(totals[id], part);
+      if (planned.stages[id].takes_partition()) {
+        completed += part.completed;
+        busy += part.busy;
+      }
+      first = std::min(first, nodes[rank].first_task);
+      last = std::max(last, nodes[rank].last_task);
+    }
+    report["nodes"].push_back({{"rank", rank}, {"completed", completed}});
+  }
+  for (stage_id id = 0; id < totals.size(); ++id) {
+    report["order"].push_back(planned.stages[id].name);
+    report["stages"][planned.stages[id].name] = stage_report(planned.stages[id], totals[id]);
+  }
+
+  const duration span = first < last ? last - first : duration();
+  report["seconds"] = rounded(to_seconds(span));
+  // Starting a stage is busy time too, and may come before the first task.
+  report["utilization"] =
+      first < last ? rounded(std::min(to_seconds(busy) / to_seconds(span) / cores_in_run, 1.0)) : 0;
+  if (const auto limit = find_bottleneck(planned, totals, cores_in_run, span)) {
+    report["bottleneck"] = {{"stage", planned.stages[limit->stage].name},
+                            {"reason", limit->reason}};
+  }
+  return report;
+}
+
+}  // namespace spillway

@@ -1,0 +1,136 @@
+#include "runtime/scheduling/cascade_policy.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+/// The surplus that a stage can be made to give back, as a span of time at its share.
+constexpr duration surplus_span = 300ms;
+/// Steps longer than this would keep a partition's other owners waiting too long.
+constexpr duration long_step = 50ms;
+
+}  // namespace
+
+cascade_policy::cascade_policy(const plan& planned, int rank)
+    : plan_(planned),
+      ledger_(planned, rank),
+      stages_(stages_on_partitions(planned, rank)),
+      histories_(planned.stages.size()),
+      downstream_(planned.cluster.cores[rank]) {
+  find_downstream();
+}
+
+std::vector<lease> cascade_policy::decide(const node_load& load) {
+  if (ledger_.pass_on_finished(load)) {
+    std::erase_if(stages_, [&](stage_id stage) { return load.stages[stage].finished; });
+    find_downstream();
+  }
+  ledger_.update(load);
+  record(load);
+  any_deadline_ = std::ranges::any_of(stages_, [&](stage_id stage) { return has_deadline(stage); });
+
+  std::vector<stage_id> neediest_first(stages_.rbegin(), stages_.rend());
+  std::ranges::stable_sort(neediest_first, {}, [&](stage_id stage) {
+    return histories_[stage].recent / ledger_.share(stage);
+  });
+  std::vector<lease> leases;
+  leases.reserve(downstream_.size());
+  for (std::size_t partition = 0; partition < downstream_.size(); ++partition) {
+    leases.push_back(lease_for(partition, load, neediest_first));
+  }
+  return leases;
+}
+
+void cascade_policy::record(const node_load& load) {
+  const duration passed = load.now - decided_at_;
+  const double fading = std::exp(-to_seconds(passed));
+  for (const stage_id stage : stages_) {
+    history& past = histories_[stage];
+    const double share = ledger_.share(stage);
+    const duration served = load.stages[stage].served - past.served;
+    past.served += served;
+    past.surplus = std::clamp(past.surplus + served - scaled(passed, share), duration::zero(),
+                              scaled(surplus_span, share));
+    past.recent = past.recent * fading + to_seconds(served);
+  }
+  decided_at_ = load.now;
+}
+
+void cascade_policy::find_downstream() {
+  for (std::size_t partition = 0; partition < downstream_.size(); ++partition) {
+    std::vector<bool> reached(plan_.stages.size());
+    std::vector<stage_id> frontier;
+    const auto reach = [&](stage_id stage) {
+      if (!reached[stage]) {
+        reached[stage] = true;
+        frontier.push_back(stage);
+      }
+    };
+    for (const share_ledger::slice& owned : ledger_.slices(partition)) {
+      frontier.push_back(owned.stage);
+    }
+    while (!frontier.empty()) {
+      const stage_id stage = frontier.back();
+      frontier.pop_back();
+      for (const planned_output& output : plan_.stages[stage].outputs) {
+        std::ranges::for_each(output.consumers, reach);
+        std::ranges::for_each(output.followers, reach);
+      }
+    }
+    downstream_[partition] = std::move(reached);
+  }
+}
+
+bool cascade_policy::has_deadline(stage_id stage) const {
+  return plan_.stages[stage].deadline.has_value();
+}
+
+// The surplus must cover the time until the next decision.
+bool cascade_policy::can_give_way(stage_id stage) const {
+  return histories_[stage].surplus > scaled(2 * policy_interval, ledger_.share(stage));
+}
+
+lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
+                                const std::vector<stage_id>& neediest_first) const {
+  const auto& owners = ledger_.slices(partition);
+  const auto is_long = [&](stage_id stage) { return load.stages[stage].step_cost > long_step; };
+  lease granted;
+  const auto add = [&](grant next) {
+    next.rank = static_cast<int>(granted.size());
+    granted.push_back(next);
+  };
+  const auto add_owners = [&](const auto& chosen) {
+    for (const share_ledger::slice& owned : owners) {
+      if (chosen(owned.stage)) {
+        add({.stage = owned.stage,
+             .yields = (any_deadline_ && !has_deadline(owned.stage)) ||
+                       (owners.size() > 1 && is_long(owned.stage)),
+             .owned_limit = owned.limit});
+      }
+    }
+  };
+  const auto add_borrowers = [&](const auto& candidates, const auto& chosen) {
+    for (const stage_id stage : candidates) {
+      if (chosen(stage)) {
+        add({.stage = stage, .borrowed = true, .yields = !has_deadline(stage) || is_long(stage)});
+      }
+    }
+  };
+  const std::vector<bool>& downstream = downstream_[partition];
+
+  add_owners([&](stage_id stage) { return has_deadline(stage); });
+  add_owners([&](stage_id stage) { return !has_deadline(stage) && !can_give_way(stage); });
+  add_borrowers(neediest_first, [&](stage_id stage) { return has_deadline(stage); });
+  add_owners([&](stage_id stage) { return !has_deadline(stage) && can_give_way(stage); });
+  add_borrowers(stages_ | std::views::reverse,
+                [&](stage_id stage) { return !has_deadline(stage) && downstream[stage]; });
+  add_borrowers(neediest_first,
+                [&](stage_id stage) { return !has_deadline(stage) && !downstream[stage]; });
+  return granted;
+}
+
+}  // namespace spillway

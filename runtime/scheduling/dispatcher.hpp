@@ -1,0 +1,156 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "runtime/flow/node_flow.hpp"
+#include "runtime/scheduling/policy.hpp"
+
+namespace spillway {
+
+/// A loop in a running step, whose iterations other lanes can take.
+class shared_loop {
+ public:
+  virtual ~shared_loop() = default;
+  [[nodiscard]] virtual std::size_t unclaimed() const = 0;
+  /// Runs iterations on the calling thread for a short while.
+  virtual void help() = 0;
+};
+
+/// Lanes are numbered: each partition's foreground, as many background lanes, which move between
+/// the partitions, and one for each stage that only waits.
+using lane_id = std::size_t;
+
+/// Gives a node's lanes their work, as the leases allow. It has no clock, thread or I/O.
+class dispatcher {
+ public:
+  struct order {
+    enum class kind {
+      /// The lane has work.
+      begin,
+      /// The background lane now belongs on `partition_of(lane)`.
+      move,
+    };
+    kind what;
+    lane_id lane;
+  };
+
+  /// `planned` and `flow` must outlive it.
+  dispatcher(const plan& planned, int rank, node_flow& flow);
+
+  [[nodiscard]] std::size_t lanes() const { return lanes_.size(); }
+  [[nodiscard]] bool is_background(lane_id lane) const;
+  /// The stage whose own lane this is, if it is not on a partition.
+  [[nodiscard]] std::optional<stage_id> waiting_stage(lane_id lane) const;
+  [[nodiscard]] std::size_t partition_of(lane_id lane) const { return lanes_[lane].partition; }
+  [[nodiscard]] bool is_busy(lane_id lane) const { return lanes_[lane].busy; }
+  /// It has work, and another lane has its partition.
+  [[nodiscard]] bool is_parked(lane_id lane) const;
+  /// A busy lane's work. If it has a loop to help with, only the outcome is its own to fill.
+  [[nodiscard]] stint& work(lane_id lane) { return lanes_[lane].work; }
+  [[nodiscard]] shared_loop* loop_to_help(lane_id lane) const { return lanes_[lane].helps.get(); }
+  /// For how long the lane's work has held a partition.
+  duration held(lane_id lane, run_time now);
+
+  void install(std::size_t partition, lease granted);
+  /// Starts all that can start, appending the orders, and lets the flow send on what cannot.
+  /// `awake` is a lane that needs no waking.
+  void assign(run_time now, std::optional<lane_id> awake, std::vector<order>& orders);
+  /// The lane's work has ended.
+  void release(lane_id lane, run_time now);
+  /// Does what the passing of time calls for. False if, until some event, it will call for nothing.
+  bool review(run_time now);
+
+  /// The lane's step has a loop to share, or with null no longer has.
+  void offer(lane_id lane, std::shared_ptr<shared_loop> loop, run_time now);
+  /// The lane's step can do nothing until its helpers are done.
+  void await_helpers(lane_id lane, run_time now);
+
+  /// Something outside the node is using its cores, and would starve the background.
+  void avoid_background(run_time now);
+  /// Other nodes use the same cores.
+  void forbid_background() { background_from_ = never; }
+
+  node_load load(run_time now);
+
+ private:
+  struct lane_state {
+    stint work;
+    bool busy = false;
+    std::size_t partition = 0;
+    bool borrowed = false;
+    occupancy held;
+    run_time assigned_at{};
+    std::shared_ptr<shared_loop> offered;
+    bool awaits_helpers = false;
+    std::shared_ptr<shared_loop> helps;
+  };
+
+  struct partition_state {
+    lease granted;
+    /// By stage.
+    std::vector<duration> owned;
+    lane_id background = 0;
+    /// The lane whose wide step has this partition too, or will once it has enough of them.
+    std::optional<lane_id> lent_to;
+  };
+
+  /// What a free partition should do.
+  struct choice {
+    enum class kind { step, help, adopt };
+    kind what;
+    std::size_t partition;
+    const grant* under;
+    run_time since{};
+    /// The lane to help, or the parked one to adopt.
+    lane_id other = 0;
+    node_flow::next_call call;
+    bool in_background = false;
+  };
+
+  /// A wide step that is collecting partitions as they come free.
+  struct gang {
+    lane_id leader;
+    stage_id stage;
+    bool borrowed;
+  };
+
+  void charge(run_time now);
+  bool recall_overdue(run_time now);
+  [[nodiscard]] std::optional<lane_id> holder(std::size_t partition) const;
+  [[nodiscard]] bool is_free(std::size_t partition) const;
+  [[nodiscard]] bool is_idle(std::size_t partition) const;
+  [[nodiscard]] bool is_wanted(std::size_t partition, run_time now) const;
+  [[nodiscard]] bool has_work(stage_id stage, run_time now) const;
+  [[nodiscard]] bool is_short(stage_id stage) const;
+  [[nodiscard]] bool wants_help(lane_id lane) const;
+  [[nodiscard]] std::optional<choice> choose(std::size_t partition, run_time now);
+  [[nodiscard]] std::optional<choice> consider(std::size_t partition, const grant& under,
+                                               run_time now) const;
+  [[nodiscard]] std::optional<choice> find_work(std::size_t partition, const grant& under,
+                                                run_time now) const;
+  [[nodiscard]] int preference(const choice& option, std::optional<lane_id> awake) const;
+  void carry_out(const choice& chosen, run_time now, std::vector<order>& orders);
+  void begin(lane_id lane, bool borrowed, run_time now, std::vector<order>& orders);
+  void begin_help(lane_id lane, lane_id leader, bool borrowed, run_time now,
+                  std::vector<order>& orders);
+  void adopt(std::size_t partition, lane_id parked, std::vector<order>& orders);
+  void grow_gang(run_time now, std::vector<order>& orders);
+  void serve_loops(run_time now, std::vector<order>& orders);
+  void dismiss_gang(lane_id leader);
+
+  const plan& plan_;
+  node_flow& flow_;
+  std::vector<partition_state> partitions_;
+  std::deque<lane_state> lanes_;
+  std::vector<stage_id> waiting_stages_;
+  std::vector<duration> served_;
+  std::optional<gang> gathering_;
+  std::size_t offers_ = 0;
+  run_time charged_until_{};
+  run_time background_from_{};
+};
+
+}  // namespace spillway

@@ -1,0 +1,126 @@
+#include "runtime/scheduling/share_ledger.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+constexpr double rounding = 1e-9;
+/// A stage that was kept waiting is repaid for up to this long.
+constexpr duration longest_debt = 10s;
+/// A stage with no work saves up for no longer, or it would shut others out when work came.
+constexpr duration idle_savings = 50ms;
+
+}  // namespace
+
+std::vector<stage_id> stages_on_partitions(const plan& planned, int rank) {
+  std::vector<stage_id> stages;
+  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
+    if (planned.stages[stage].takes_partition() && planned.stages[stage].runs_on(rank)) {
+      stages.push_back(stage);
+    }
+  }
+  return stages;
+}
+
+share_ledger::share_ledger(const plan& planned, int rank)
+    : plan_(planned),
+      shares_(planned.stages.size()),
+      slices_(planned.cluster.cores[rank]),
+      had_work_(planned.stages.size()) {
+  for (const stage_id stage : stages_on_partitions(planned, rank)) {
+    shares_[stage] = planned.stages[stage].guaranteed[rank];
+  }
+  lay_out();
+}
+
+// Whole partitions first, then the remainders from the largest down, each split only if it must be.
+void share_ledger::lay_out() {
+  std::ranges::fill(slices_, std::vector<slice>());
+  std::vector<double> free(slices_.size(), 1.0);
+  const auto place = [&](stage_id stage, double wanted) {
+    while (wanted > rounding) {
+      auto target =
+          std::ranges::find_if(free, [&](double left) { return left + rounding >= wanted; });
+      if (target == free.end()) {
+        target = std::ranges::max_element(free);
+      }
+      // Stages with no share of their own keep a sliver even where the whole is promised.
+      const double part = *target > rounding ? std::min(wanted, *target) : wanted;
+      auto& owners = slices_[target - free.begin()];
+      const auto own = std::ranges::find(owners, stage, &slice::stage);
+      (own == owners.end() ? owners.emplace_back(slice{.stage = stage}) : *own).fraction += part;
+      *target -= part;
+      wanted -= part;
+    }
+  };
+
+  std::vector<std::pair<double, stage_id>> remainders;
+  for (stage_id stage = 0; stage < shares_.size(); ++stage) {
+    const int whole = static_cast<int>(shares_[stage] + rounding);
+    for (int count = 0; count < whole; ++count) {
+      place(stage, 1.0);
+    }
+    remainders.emplace_back(shares_[stage] - whole, stage);
+  }
+  std::ranges::stable_sort(remainders, std::greater(), &std::pair<double, stage_id>::first);
+  for (const auto& [remainder, stage] : remainders) {
+    place(stage, remainder);
+  }
+}
+
+void share_ledger::update(const node_load& load) {
+  const duration passed = load.now - updated_at_;
+  for (std::size_t partition = 0; partition < slices_.size(); ++partition) {
+    auto& owners = slices_[partition];
+    for (slice& owned : owners) {
+      const duration used = load.owned[partition][owned.stage];
+      const bool waiting = had_work_[owned.stage] && load.stages[owned.stage].has_work;
+      owned.credit = std::min(owned.credit + scaled(passed, owned.fraction) - (used - owned.used),
+                              scaled(waiting ? longest_debt : idle_savings, owned.fraction));
+      owned.used = used;
+      // A wide step draws on other partitions too, so even a sole owner needs a limit.
+      const bool sole_owner = owners.size() == 1 && owned.fraction + rounding >= 1;
+      owned.limit = sole_owner && plan_.stages[owned.stage].width == 1
+                        ? duration::max()
+                        : used + owned.credit + scaled(policy_interval, owned.fraction);
+    }
+    std::ranges::stable_sort(owners, std::greater(), [](const slice& owned) {
+      return to_seconds(owned.credit) / owned.fraction;
+    });
+  }
+  for (stage_id stage = 0; stage < had_work_.size(); ++stage) {
+    had_work_[stage] = load.stages[stage].has_work;
+  }
+  updated_at_ = load.now;
+}
+
+bool share_ledger::pass_on_finished(const node_load& load) {
+  double freed = 0;
+  for (stage_id stage = 0; stage < shares_.size(); ++stage) {
+    if (load.stages[stage].finished) {
+      freed += std::exchange(shares_[stage], 0);
+    }
+  }
+  if (freed == 0) {
+    return false;
+  }
+  const double kept = std::reduce(shares_.begin(), shares_.end());
+  const double total = std::min(kept + freed, static_cast<double>(slices_.size()));
+  for (double& share : shares_) {
+    share = share > 0 ? share * total / kept : 0;
+  }
+  lay_out();
+  for (std::size_t partition = 0; partition < slices_.size(); ++partition) {
+    for (slice& owned : slices_[partition]) {
+      owned.used = load.owned[partition][owned.stage];
+    }
+  }
+  return true;
+}
+
+}  // namespace spillway

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/scheduling/policy.hpp"
+
+namespace spillway {
+
+/// The stages that run on a node's partitions, upstream first.
+std::vector<stage_id> stages_on_partitions(const plan& planned, int rank);
+
+/// Lays the stages' shares out on a node's partitions, and keeps account of what each is owed.
+class share_ledger {
+ public:
+  /// A stage's part of one partition.
+  struct slice {
+    stage_id stage = 0;
+    double fraction = 0;
+    /// Earned and not yet used. Negative after a step that overran.
+    duration credit{};
+    duration used{};
+    /// For `grant::owned_limit`.
+    duration limit{};
+  };
+
+  share_ledger(const plan& planned, int rank);
+
+  void update(const node_load& load);
+  /// Divides the finished stages' shares among the rest, in proportion. True if any had finished
+  /// since the last call.
+  bool pass_on_finished(const node_load& load);
+
+  /// The most owed first.
+  [[nodiscard]] const std::vector<slice>& slices(std::size_t partition) const {
+    return slices_[partition];
+  }
+  /// In partitions.
+  [[nodiscard]] double share(stage_id stage) const { return shares_[stage]; }
+
+ private:
+  void lay_out();
+
+  const plan& plan_;
+  std::vector<double> shares_;
+  std::vector<std::vector<slice>> slices_;
+  std::vector<bool> had_work_;
+  run_time updated_at_{};
+};
+
+}  // namespace spillway
