@@ -1,15 +1,12 @@
 #include "runtime/scheduling/cascade_policy.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <ranges>
 
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
 
-/// The surplus that a stage can be made to give back, as a span of time at its share.
-constexpr duration surplus_span = 300ms;
 /// Steps longer than this would keep a partition's other owners waiting too long.
 constexpr duration long_step = 50ms;
 
@@ -19,7 +16,7 @@ cascade_policy::cascade_policy(const plan& planned, int rank)
     : plan_(planned),
       ledger_(planned, rank),
       stages_(stages_on_partitions(planned, rank)),
-      histories_(planned.stages.size()),
+      debts_(planned),
       downstream_(planned.cluster.cores[rank]) {
   find_downstream();
 }
@@ -30,12 +27,12 @@ std::vector<lease> cascade_policy::decide(const node_load& load) {
     find_downstream();
   }
   ledger_.update(load);
-  record(load);
+  debts_.update(load, stages_, ledger_);
   any_deadline_ = std::ranges::any_of(stages_, [&](stage_id stage) { return has_deadline(stage); });
 
   std::vector<stage_id> neediest_first(stages_.rbegin(), stages_.rend());
   std::ranges::stable_sort(neediest_first, {}, [&](stage_id stage) {
-    return histories_[stage].recent / ledger_.share(stage);
+    return debts_.recent_use(stage) / ledger_.share(stage);
   });
   std::vector<lease> leases;
   leases.reserve(downstream_.size());
@@ -43,21 +40,6 @@ std::vector<lease> cascade_policy::decide(const node_load& load) {
     leases.push_back(lease_for(partition, load, neediest_first));
   }
   return leases;
-}
-
-void cascade_policy::record(const node_load& load) {
-  const duration passed = load.now - decided_at_;
-  const double fading = std::exp(-to_seconds(passed));
-  for (const stage_id stage : stages_) {
-    history& past = histories_[stage];
-    const double share = ledger_.share(stage);
-    const duration served = load.stages[stage].served - past.served;
-    past.served += served;
-    past.surplus = std::clamp(past.surplus + served - scaled(passed, share), duration::zero(),
-                              scaled(surplus_span, share));
-    past.recent = past.recent * fading + to_seconds(served);
-  }
-  decided_at_ = load.now;
 }
 
 void cascade_policy::find_downstream() {
@@ -89,11 +71,6 @@ bool cascade_policy::has_deadline(stage_id stage) const {
   return plan_.stages[stage].deadline.has_value();
 }
 
-// The surplus must cover the time until the next decision.
-bool cascade_policy::can_give_way(stage_id stage) const {
-  return histories_[stage].surplus > scaled(2 * policy_interval, ledger_.share(stage));
-}
-
 lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
                                 const std::vector<stage_id>& neediest_first) const {
   const auto& owners = ledger_.slices(partition);
@@ -121,11 +98,26 @@ lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
     }
   };
   const std::vector<bool>& downstream = downstream_[partition];
+  const auto is_urgent = [&](stage_id stage) { return has_deadline(stage); };
+  const auto stands_firm = [&](stage_id stage) {
+    return !has_deadline(stage) && !debts_.gives_way(stage);
+  };
 
-  add_owners([&](stage_id stage) { return has_deadline(stage); });
-  add_owners([&](stage_id stage) { return !has_deadline(stage) && !can_give_way(stage); });
-  add_borrowers(neediest_first, [&](stage_id stage) { return has_deadline(stage); });
-  add_owners([&](stage_id stage) { return !has_deadline(stage) && can_give_way(stage); });
+  if (debts_.any_collects() &&
+      std::ranges::any_of(owners, is_urgent, &share_ledger::slice::stage)) {
+    add_owners(stands_firm);
+    for (const stage_id stage : neediest_first) {
+      if (debts_.collects(stage)) {
+        add({.stage = stage, .yields = true});
+      }
+    }
+    add_owners(is_urgent);
+  } else {
+    add_owners(is_urgent);
+    add_owners(stands_firm);
+  }
+  add_borrowers(neediest_first, is_urgent);
+  add_owners([&](stage_id stage) { return !has_deadline(stage) && debts_.gives_way(stage); });
   add_borrowers(stages_ | std::views::reverse,
                 [&](stage_id stage) { return !has_deadline(stage) && downstream[stage]; });
   add_borrowers(neediest_first,

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "runtime/scheduling/overflow_debts.hpp"
 #include "runtime/scheduling/policy.hpp"
 #include "runtime/scheduling/share_ledger.hpp"
 
@@ -10,29 +11,21 @@ namespace spillway {
 /// Keeps every share, and lends what is idle. Each partition serves, in this order:
 ///
 ///  1. its owners that have a deadline;
-///  2. its other owners, unless they have lately had more than their share;
+///  2. its other owners, unless they can give way to a burst (see overflow_debts);
 ///  3. any stage with a deadline;
 ///  4. the rest of its owners;
 ///  5. the stages downstream of its owners, the furthest first;
 ///  6. anyone, beginning with whoever has lately had least for its share.
+///
+/// While a burst is being repaid, 2 and then the stages that are owed come before 1.
 class cascade_policy final : public policy {
  public:
   cascade_policy(const plan& planned, int rank);
   std::vector<lease> decide(const node_load& load) override;
 
  private:
-  struct history {
-    duration served{};
-    /// Time had beyond the share, and not yet given back.
-    duration surplus{};
-    /// Seconds served, fading with time.
-    double recent = 0;
-  };
-
-  void record(const node_load& load);
   void find_downstream();
   [[nodiscard]] bool has_deadline(stage_id stage) const;
-  [[nodiscard]] bool can_give_way(stage_id stage) const;
   [[nodiscard]] lease lease_for(std::size_t partition, const node_load& load,
                                 const std::vector<stage_id>& neediest_first) const;
 
@@ -40,11 +33,10 @@ class cascade_policy final : public policy {
   share_ledger ledger_;
   /// The stages that have not finished, upstream first.
   std::vector<stage_id> stages_;
-  std::vector<history> histories_;
+  overflow_debts debts_;
   /// By partition, then by stage: whether it lies downstream of one of the partition's owners.
   std::vector<std::vector<bool>> downstream_;
   bool any_deadline_ = false;
-  run_time decided_at_{};
 };
 
 }  // namespace spillway

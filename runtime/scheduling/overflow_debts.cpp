@@ -1,0 +1,72 @@
+#include "runtime/scheduling/overflow_debts.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+constexpr duration term = 1s;
+/// The most of a deadline stage's share that repayment is planned to take.
+constexpr double claimable = 0.8;
+
+}  // namespace
+
+void overflow_debts::update(const node_load& load, std::span<const stage_id> stages,
+                            const share_ledger& ledger) {
+  const duration passed = load.now - updated_at_;
+  double deadline_shares = 0;
+  double other_shares = 0;
+  duration overflow{};
+  bool calm = true;
+  for (const stage_id stage : stages) {
+    if (plan_.stages[stage].deadline) {
+      deadline_shares += ledger.share(stage);
+      overflow +=
+          load.stages[stage].served - accounts_[stage].served - scaled(passed, ledger.share(stage));
+      calm = calm && !load.stages[stage].has_work;
+    } else {
+      other_shares += ledger.share(stage);
+    }
+  }
+  calm_at_ = calm || was_calm_ ? load.now : calm_at_;
+  was_calm_ = calm;
+  // A backlog that outlasts the term is no burst, and lending to it would only shift its waiting.
+  in_burst_ = load.now - calm_at_ < term;
+  any_collects_ = false;
+
+  const double fading = std::exp(-to_seconds(passed));
+  for (const stage_id stage : stages) {
+    const planned_stage& planned = plan_.stages[stage];
+    account& own = accounts_[stage];
+    const double share = ledger.share(stage);
+    const duration served = load.stages[stage].served - own.served;
+    own.served += served;
+    own.recent_use = own.recent_use * fading + to_seconds(served);
+    if (planned.deadline) {
+      continue;
+    }
+    if (own.owed == 0ns) {
+      own.owed_since = updated_at_;
+    }
+    own.owed += std::min(scaled(passed, share) - served, std::max(overflow, 0ns));
+    const duration age = load.now - own.owed_since;
+    if (own.owed <= 0ns || !load.stages[stage].has_work || age > 2 * term) {
+      own.owed = 0ns;
+    }
+    const auto partitions = static_cast<double>(load.owned.size());
+    const double reach = std::max(
+        planned.instances ? static_cast<double>(*planned.instances * planned.width) : partitions,
+        own.recent_use);
+    const double spare =
+        std::min(claimable * deadline_shares * share / other_shares, reach - share);
+    const duration repayable = scaled(own.owed == 0ns ? term : term - age, spare);
+    own.can_wait = own.owed + scaled(2 * policy_interval, share) < repayable;
+    own.collects = own.owed > 0ns && own.owed >= repayable;
+    any_collects_ = any_collects_ || own.collects;
+  }
+  updated_at_ = load.now;
+}
+
+}  // namespace spillway

@@ -1,0 +1,214 @@
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+#include <set>
+
+#include "tests/scheduling/model_stages.hpp"
+#include "tests/scheduling/random_graph.hpp"
+
+namespace spillway::test {
+namespace {
+using namespace std::chrono_literals;
+using testing::HasSubstr;
+
+void expect_queues_within_limits(const virtual_cluster::node_state& node, const plan& planned) {
+  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
+    const planned_stage& described = planned.stages[stage];
+    const task_queue& queue = node.flow.queue(stage);
+    if (!described.queue_stretches) {
+      ASSERT_LE(queue.size().tasks, described.queue_tasks.value_or(1024)) << described.name;
+      ASSERT_TRUE(queue.size().tasks <= 1 ||
+                  queue.size().bytes <= described.queue_bytes.value_or(64 << 20))
+          << described.name;
+    }
+  }
+}
+
+void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, const plan& planned,
+                                          run_time now) {
+  const int partitions = planned.cluster.cores[node.rank];
+  int running = 0;
+  for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
+    running += !node.lanes.waiting_stage(lane) && node.lanes.is_busy(lane) ? 1 : 0;
+    running -= node.lanes.is_parked(lane) ? 1 : 0;
+  }
+  for (stage_id stage = 0; running < partitions && stage < planned.stages.size(); ++stage) {
+    ASSERT_FALSE(node.flow.next(stage, now)) << planned.stages[stage].name << " could run";
+  }
+  for (lane_id lane = 0; running < partitions && lane < node.lanes.lanes(); ++lane) {
+    ASSERT_FALSE(node.lanes.is_parked(lane));
+  }
+}
+
+/// SPILLWAY_SEEDS asks for a longer search.
+std::uint64_t seeds() {
+  const char* asked = std::getenv("SPILLWAY_SEEDS");
+  return asked != nullptr ? std::stoull(asked) : 600;
+}
+
+TEST(random_graphs, end_with_a_sequential_interpreters_results_and_keep_their_limits) {
+  for (std::uint64_t seed = 0; seed < seeds() && !HasFailure(); ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const random_graph graph(seed);
+    const plan& planned = graph.planned();
+    // A silo idles by design, and so does a partition that waits to join a wide step.
+    const bool must_not_idle =
+        planned.policy != "silo" &&
+        std::ranges::all_of(planned.stages, [](const auto& stage) { return stage.width == 1; });
+    virtual_cluster cluster(planned, seed);
+    cluster.on_settled = [&](virtual_cluster::node_state& node) {
+      if (HasFailure()) {
+        return;
+      }
+      expect_queues_within_limits(node, planned);
+      if (must_not_idle) {
+        expect_no_idle_partition_beside_work(node, planned, cluster.now());
+      }
+    };
+    cluster.run();
+    ASSERT_EQ(cluster.verdict().status(), run_status::done) << cluster.verdict().error() << '\n'
+                                                            << explain(planned);
+    ASSERT_EQ(graph.observed(), graph.expected()) << explain(planned);
+  }
+}
+
+TEST(random_graphs, end_when_drained_at_any_moment) {
+  for (std::uint64_t seed = 0; seed < seeds() / 3; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    const random_graph graph(seed);
+    virtual_cluster cluster(graph.planned(), seed);
+    cluster.run(100us * seed);
+    cluster.drain();
+    cluster.run();
+    ASSERT_EQ(cluster.verdict().status(), run_status::done) << cluster.verdict().error();
+    const json report = cluster.report();
+    for (const auto& [name, stage] : report["stages"].items()) {
+      ASSERT_EQ(stage["queued"], 0) << name;
+    }
+  }
+}
+
+TEST(backpressure, suspends_a_generator_partway_and_bounds_the_tasks_alive) {
+  for (const cluster_shape& shape : {cluster_shape{{2}}, cluster_shape{{1, 1, 1}}}) {
+    std::size_t alive = 0;
+    std::size_t most_alive = 0;
+    pipeline stages;
+    auto many = stages.add("many", [&](const task&) -> generator {
+      for (int part = 0; part < 2000; ++part) {
+        most_alive = std::max(most_alive, ++alive);
+        co_yield task().set_tensor("part", tensor(dtype::uint8, {10'000}));
+      }
+    });
+    many.from(stages.add<feed>("input", feed{.count = 3}));
+    stages
+        .add("slow",
+             [&](const task&) {
+               spend(5ms);
+               --alive;
+             })
+        .from(many)
+        .queue_bytes(640'000);
+    virtual_cluster cluster(make_plan(stages, shape), 0);
+    cluster.run();
+    EXPECT_EQ(cluster.report()["stages"]["slow"]["completed"], 6000);
+    EXPECT_GT(most_alive, 50);
+    EXPECT_LT(most_alive, 70 * shape.cores.size());
+  }
+}
+
+TEST(batches, take_what_is_waiting_and_never_wait_to_fill) {
+  std::vector<std::size_t> sizes;
+  pipeline stages;
+  stages
+      .add("batched",
+           [&](const batch& inputs, context& ctx) {
+             spend(inputs.front().index() == 0 ? 500ms : 10ms);
+             sizes.push_back(inputs.size());
+             for (const task& input : inputs) {
+               ctx.emit(input);
+             }
+           })
+      .from(stages.add<feed>("input", feed{.count = 103}))
+      .batch(10);
+  std::vector<std::uint64_t> arrived;
+  stages
+      .add("sink",
+           [&](const task& result) {
+             EXPECT_EQ(result.id(), "input." + std::to_string(result.index()) + ".batched.0");
+             arrived.push_back(result.index());
+           })
+      .from("batched");
+  virtual_cluster cluster(make_plan(stages, {{2}}), 0);
+  cluster.run();
+  EXPECT_EQ(std::ranges::max(sizes), 10);
+  EXPECT_EQ(std::set(arrived.begin(), arrived.end()).size(), 103);
+  EXPECT_EQ(arrived.size(), 103);
+  EXPECT_NE(arrived.front(), 0) << "the slow batch held up the others";
+  EXPECT_LT(cluster.report()["seconds"], 0.51);
+}
+
+TEST(followers, stamp_the_version_that_they_used_and_get_the_newest_on_every_node) {
+  std::map<int, std::uint64_t> newest;
+  pipeline stages;
+  const auto leader = add_fed(stages, "leader", 1ms, {.count = 5, .gap = 100ms, .first = 50ms});
+  auto follower = stages.add("follower", [&](task input, context& ctx) {
+    spend(4ms);
+    newest[ctx.node()] = ctx.version();
+    return input.set_field("weights", ctx.latest().index());
+  });
+  follower.from(stages.add<feed>("requests", feed{.count = 600})).follows(leader);
+  stages
+      .add("sink",
+           [](const task& result) {
+             EXPECT_EQ(result.field("versions")["leader"], result.field("weights").get<int>() + 1);
+           })
+      .from(follower);
+  virtual_cluster cluster(make_plan(stages, {{1, 1, 1}}), 0);
+  cluster.run();
+  EXPECT_EQ(cluster.report()["stages"]["sink"]["completed"], 600);
+  EXPECT_EQ(newest, (std::map<int, std::uint64_t>{{0, 5}, {1, 5}, {2, 5}}));
+}
+
+TEST(followers, fail_the_run_if_their_leader_ends_with_nothing) {
+  pipeline stages;
+  add_fed(stages, "infer", 1ms).follows(add_fed(stages, "train", 1ms, {.count = 0}));
+  virtual_cluster cluster(make_plan(stages, {{1}}), 0);
+  cluster.run();
+  EXPECT_EQ(cluster.verdict().error(),
+            R"(stage "infer" follows "train", which ended without emitting anything)");
+}
+
+TEST(stalls, are_reported_with_who_waits_for_what) {
+  pipeline stages;
+  auto rollout = add_fed(stages, "rollout", 1ms, {.count = 100});
+  rollout.follows(stages.add<work>("learner", work{1ms}).from(rollout)).queue(2);
+  for (const cluster_shape& shape : {cluster_shape{{2}}, cluster_shape{{1, 1}}}) {
+    virtual_cluster cluster(make_plan(stages, shape), 0);
+    cluster.run(10s);
+    EXPECT_THAT(cluster.verdict().error(),
+                HasSubstr(R"("rollout" waits for a first version of "learner")"));
+  }
+}
+
+TEST(stalls, are_not_a_source_that_sleeps) {
+  pipeline stages;
+  add_fed(stages, "work", 1ms, {.count = 1, .first = 10min});
+  virtual_cluster cluster(make_plan(stages, {{1, 1}}), 0);
+  cluster.run(5min);
+  EXPECT_EQ(cluster.verdict().status(), run_status::running);
+  EXPECT_FALSE(cluster.node(0).under_review) << "an idle node should not consult its policy";
+}
+
+TEST(coordinator, gives_up_on_a_node_that_falls_silent) {
+  coordinator judge(2);
+  for (run_time time{}; time < 25s; time += update_interval) {
+    EXPECT_EQ(judge.status() == run_status::running, time <= 20s);
+    judge.receive(0, node_update{}, {});
+    judge.tick();
+  }
+  EXPECT_THAT(judge.error(), HasSubstr("node 1 has not answered"));
+  EXPECT_TRUE(judge.has_ended());
+}
+
+}  // namespace
+}  // namespace spillway::test

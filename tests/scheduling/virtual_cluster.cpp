@@ -1,0 +1,208 @@
+#include "tests/scheduling/virtual_cluster.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+namespace spillway::test {
+namespace {
+using namespace std::chrono_literals;
+
+/// The clock of the stint that is being executed.
+run_time stint_clock;
+
+class virtual_lane final : public lane_services {
+ public:
+  [[nodiscard]] run_time now() const override { return stint_clock; }
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override {
+    for (std::size_t iteration = 0; iteration < count; ++iteration) {
+      body(iteration);
+    }
+  }
+  void notify(const std::string& /*line*/) override {}
+  [[nodiscard]] const std::filesystem::path& run_folder() const override { return folder_; }
+
+ private:
+  std::filesystem::path folder_;
+};
+
+bool is_running(const dispatcher& lanes, lane_id lane) {
+  return lanes.is_busy(lane) && !lanes.is_parked(lane);
+}
+
+}  // namespace
+
+void spend(duration time) { stint_clock += time; }
+
+virtual_cluster::node_state::node_state(const plan& planned, int own_rank)
+    : rank(own_rank),
+      flow(planned, rank),
+      lanes(planned, rank, flow),
+      rules(make_policy(planned, rank)),
+      remaining(lanes.lanes()) {}
+
+virtual_cluster::virtual_cluster(plan planned, std::uint64_t seed)
+    : plan_(std::move(planned)), random_(seed) {
+  for (int rank = 0; rank < plan_.nodes(); ++rank) {
+    node_state& node = *nodes_.emplace_back(std::make_unique<node_state>(plan_, rank));
+    node.under_review = true;
+    at(now_, [this, &node] { review(node); });
+  }
+}
+
+void virtual_cluster::at(run_time time, std::function<void()> event) {
+  events_.emplace(time, std::move(event));
+}
+
+void virtual_cluster::review(node_state& node) {
+  const bool active = node.lanes.review(now_);
+  std::vector<lease> leases = node.rules->decide(node.lanes.load(now_));
+  for (std::size_t partition = 0; partition < leases.size(); ++partition) {
+    node.lanes.install(partition, std::move(leases[partition]));
+  }
+  settle(node);
+  node.under_review = active;
+  if (active) {
+    at(now_ + policy_interval, [this, &node] { review(node); });
+  }
+}
+
+void virtual_cluster::settle(node_state& node, std::optional<lane_id> awake) {
+  std::vector<dispatcher::order> orders;
+  node.lanes.assign(now_, awake, orders);
+  for (const auto& [what, lane] : orders) {
+    if (what == dispatcher::order::kind::begin) {
+      execute(node, lane);
+    }
+  }
+  for (auto& [peer, message] : node.flow.take_messages()) {
+    run_time& arrival = last_arrival_[{node.rank, peer}];
+    arrival =
+        std::max(arrival, now_ + 20us + 1us * (random_() % (random_() % 50 == 0 ? 5000 : 200)));
+    at(arrival, [this, from = node.rank, &to = *nodes_[peer], sent = std::move(message)]() mutable {
+      to.flow.receive(from, std::move(sent), now_);
+      settle(to);
+    });
+  }
+  if (!std::exchange(node.under_review, true)) {
+    at(now_ + 50us, [this, &node] { review(node); });
+  }
+  if (on_settled) {
+    on_settled(node);
+  }
+}
+
+// The steps are taken at once, and the lane then stays busy for as long as they claimed to take.
+void virtual_cluster::execute(node_state& node, lane_id lane) {
+  stint& work = node.lanes.work(lane);
+  auto& instance = node.instances[{work.stage, work.instance}];
+  if (!instance) {
+    instance = std::make_unique<stage_instance>(plan_, work.stage, node.rank, work.instance);
+  }
+  virtual_lane services;
+  stint_clock = now_;
+  spend(1us);
+  instance->execute(work, services);
+  work.recalled = true;  // Its results must not show before its time is up.
+  node.remaining[lane] = stint_clock - now_;
+  work.outcome.busy = node.remaining[lane] * plan_.stages[work.stage].width;
+}
+
+run_time virtual_cluster::next_event() const {
+  run_time next = events_.empty() ? never : events_.begin()->first;
+  for (const auto& node : nodes_) {
+    for (lane_id lane = 0; lane < node->lanes.lanes(); ++lane) {
+      if (is_running(node->lanes, lane)) {
+        next = std::min(next, now_ + node->remaining[lane]);
+      }
+    }
+  }
+  return next;
+}
+
+void virtual_cluster::advance(run_time until) {
+  for (const auto& node : nodes_) {
+    for (lane_id lane = 0; lane < node->lanes.lanes(); ++lane) {
+      if (is_running(node->lanes, lane)) {
+        node->remaining[lane] -= until - now_;
+      }
+    }
+  }
+  now_ = until;
+}
+
+bool virtual_cluster::complete_one() {
+  for (const auto& node : nodes_) {
+    for (lane_id lane = 0; lane < node->lanes.lanes(); ++lane) {
+      if (!node->lanes.is_busy(lane) || node->remaining[lane] > 0ns) {
+        continue;
+      }
+      stint& work = node->lanes.work(lane);
+      // The stint counted its latencies as if it had never been parked.
+      for (duration& latency : work.results.latencies) {
+        latency += std::max(now_ - work.outcome.ended, 0ns);
+      }
+      work.outcome.ended = now_;
+      if (work.outcome.resume_at > now_) {
+        at(*work.outcome.resume_at, [this, &own = *node] { settle(own); });
+      }
+      node->lanes.release(lane, now_);
+      settle(*node, lane);
+      return true;
+    }
+  }
+  return false;
+}
+
+void virtual_cluster::run(run_time limit) {
+  for (run_time next = next_event(); next != never; next = next_event()) {
+    advance(std::min(next, limit));
+    if (next > limit) {
+      return;
+    }
+    if (!complete_one()) {
+      events_.extract(events_.begin()).mapped()();
+    }
+  }
+}
+
+void virtual_cluster::drain() {
+  for (const auto& node : nodes_) {
+    node->flow.drain();
+    settle(*node);
+  }
+}
+
+stage_id virtual_cluster::id(std::string_view name) const {
+  return std::ranges::find(plan_.stages, name, &planned_stage::name) - plan_.stages.begin();
+}
+
+coordinator virtual_cluster::verdict() const {
+  coordinator judge(plan_.nodes());
+  for (int round = 0; round < 3; ++round) {
+    for (const auto& node : nodes_) {
+      if (const auto& failure = node->flow.failure()) {
+        judge.receive(node->rank, node_failure{*failure}, {});
+      }
+      judge.receive(node->rank, node_update{node->flow.progress(now_)}, {});
+    }
+  }
+  return judge;
+}
+
+json virtual_cluster::report() const {
+  const coordinator judge = verdict();
+  return make_report(plan_, judge.progress(),
+                     std::reduce(plan_.cluster.cores.begin(), plan_.cluster.cores.end()),
+                     judge.status(), judge.error());
+}
+
+duration virtual_cluster::served(std::string_view name) {
+  duration total{};
+  for (const auto& node : nodes_) {
+    total += node->lanes.load(now_).stages[id(name)].served;
+  }
+  return total;
+}
+
+}  // namespace spillway::test

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <random>
+#include <spillway/context.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/cluster/coordinator.hpp"
+#include "runtime/execution/stage_instance.hpp"
+#include "runtime/scheduling/dispatcher.hpp"
+
+namespace spillway::test {
+
+/// For a stage in a virtual cluster: its step takes this long.
+void spend(duration time);
+
+/// Runs the real flow, dispatcher, policies and stages of every node on one thread, in virtual
+/// time. Threads, links and actors are replaced by events, with seeded delays.
+class virtual_cluster {
+ public:
+  struct node_state {
+    node_state(const plan& planned, int own_rank);
+
+    int rank;
+    node_flow flow;
+    dispatcher lanes;
+    std::unique_ptr<policy> rules;
+    std::map<std::pair<stage_id, std::size_t>, std::unique_ptr<stage_instance>> instances;
+    /// By lane: the time that its stint still needs.
+    std::vector<duration> remaining;
+    bool under_review = false;
+  };
+
+  virtual_cluster(plan planned, std::uint64_t seed);
+
+  /// Until the run has ended or can go no further, or until `limit`.
+  void run(run_time limit = std::chrono::hours(1));
+  void drain();
+
+  /// Called whenever a node has handed out all the work that it can.
+  std::function<void(node_state&)> on_settled;
+
+  [[nodiscard]] const plan& planned() const { return plan_; }
+  [[nodiscard]] run_time now() const { return now_; }
+  [[nodiscard]] stage_id id(std::string_view name) const;
+  [[nodiscard]] node_state& node(int rank) { return *nodes_[rank]; }
+  /// As the coordinator would judge it now.
+  [[nodiscard]] coordinator verdict() const;
+  [[nodiscard]] json report() const;
+  /// Partition time so far, over all nodes.
+  [[nodiscard]] duration served(std::string_view name);
+
+ private:
+  void at(run_time time, std::function<void()> event);
+  void settle(node_state& node, std::optional<lane_id> awake = {});
+  void execute(node_state& node, lane_id lane);
+  void review(node_state& node);
+  void advance(run_time until);
+  bool complete_one();
+  [[nodiscard]] run_time next_event() const;
+
+  plan plan_;
+  std::mt19937_64 random_;
+  run_time now_{};
+  std::vector<std::unique_ptr<node_state>> nodes_;
+  std::multimap<run_time, std::function<void()>> events_;
+  /// When the last message on each link arrives: the next may not overtake it.
+  std::map<std::pair<int, int>, run_time> last_arrival_;
+};
+
+}  // namespace spillway::test
