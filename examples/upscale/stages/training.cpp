@@ -129,7 +129,8 @@ class train : public learning_stage {
     const std::int64_t steps = patches.field("steps");
     const std::vector<float> alike(patches.tensor("bicubic_errors").size(), 1);
     learn(patches, alike, rate_schedule((learner_.steps + 0.5) / steps), ctx);
-    // `fine-tune` takes no batch before the first version, and its full queue would stop ours.
+    // Batches pile up for `fine-tune` until the first version, and it needs the last one before
+    // they run out, which is when `finish` comes.
     if (learner_.steps == 1 || learner_.steps % publish_every_ == 0 || learner_.steps == steps) {
       ctx.emit(weights());
     }
