@@ -35,7 +35,11 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
              {"name", "policy", "policy_with", "plugins"});
   refuse_unavailable(header, owner);
   if (const setting* name = header.find("name")) {
-    planned.name = setting_reader(*name, "the pipeline's name").text();
+    const setting_reader reader(*name, "the pipeline's name");
+    planned.name = reader.text();
+    if (planned.name.empty()) {
+      reader.refuse("is empty. Give one, or remove the key to use the file's.");
+    }
   }
   if (const setting* policy = header.find("policy")) {
     planned.policy = setting_reader(*policy, "the policy").one_of({"cascade", "silo", "shared"});

@@ -20,6 +20,11 @@ bool is_time(std::string_view text) {
   return read_time_cell(text, notation::american) || read_time_cell(text, notation::european);
 }
 
+std::string not_a_time(std::string_view text) {
+  return text.empty() ? "the cell is empty. Fill it in, or remove the row."
+                      : fmt::format("\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03.", text);
+}
+
 bool is_comment(const csv_row& row) {
   return row.cells.front().starts_with("# ") || row.cells.front() == "#";
 }
@@ -42,6 +47,22 @@ bool resembles_data(const csv_row& row) {
          std::ranges::any_of(row.cells, is_time);
 }
 
+/// Under another row of its width, a cell such as "about 5" or "#DIV/0!" is more likely a spoilt
+/// number under a header than a header under a title.
+bool is_doubtful_header(const csv_row& row, const csv_row& above) {
+  constexpr std::string_view full_width_digit = "\xEF\xBC";
+  const std::string& first = row.cells[first_filled(row)];
+  return above.number + 1 == row.number && filled_width(above) == filled_width(row) &&
+         !is_comment(row) &&
+         (first.find_first_of("#0123456789") != std::string::npos ||
+          first.starts_with(full_width_digit));
+}
+
+bool is_total(const csv_row& row) {
+  const std::string label = lower_case(row.cells[first_filled(row)]);
+  return label == "total" || label == "totals" || label == "grand total" || label == "sum";
+}
+
 /// A column as one notation reads it, for as long as it can.
 struct reading {
   notation habit;
@@ -55,11 +76,13 @@ class trace_reader {
 
   std::vector<duration> read(const std::string& column) {
     std::optional<csv_row> row = column.empty() ? find_first_column() : find_column(column);
-    for (; row; row = rows_.next()) {
-      // Joined files repeat their header.
-      if (!is_comment(*row) && row->cells != header_) {
+    while (row) {
+      std::optional<csv_row> following = rows_.next();
+      // Joined files repeat their header, and spreadsheets end with a total.
+      if (!is_comment(*row) && row->cells != header_ && (following || !is_total(*row))) {
         add(*row);
       }
+      row = std::move(following);
     }
     if (!kind_) {
       fail("there are no arrival times in it");
@@ -91,8 +114,10 @@ class trace_reader {
     }
     const csv_row& last = above.back();
     column_ = std::min(column_, first_filled(last));
-    if (resembles_data(last) && last.number + 1 == row->number) {
-      refuse_cell(last, last.cells[column_]);
+    if (last.number + 1 == row->number &&
+        (resembles_data(last) || (above.size() > 1 && is_doubtful_header(last, above.end()[-2])))) {
+      fail_at(last.number,
+              not_a_time(last.cells[column_]) + " If this row is the header, set `column`.");
     }
     header_ = last.cells;
     if (header_[column_].empty()) {
@@ -105,10 +130,7 @@ class trace_reader {
     if (rows.size() > 1) {
       const auto spoilt = std::ranges::find_if(rows, resembles_data);
       const csv_row& row = spoilt != rows.end() ? *spoilt : rows[1];
-      fail_at(row.number,
-              fmt::format("\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03. "
-                          "If the times are in another column, set `column` to its name.",
-                          row.cells.front()));
+      fail_at(row.number, not_a_time(row.cells.front()) + " If the times are in another column, set `column` to its name.");
     }
   }
 
@@ -166,7 +188,7 @@ class trace_reader {
     const auto european =
         american && american->is_universal ? american : read_time_cell(text, notation::european);
     if (!american && !european) {
-      refuse_cell(row, text);
+      fail_at(row.number, not_a_time(text));
     }
     extend(american_, american, row);
     extend(european_, european, row);
@@ -236,13 +258,6 @@ class trace_reader {
                           text));
     }
     return std::move(european_.times);
-  }
-
-  [[noreturn]] void refuse_cell(const csv_row& row, const std::string& text) const {
-    fail_at(row.number, text.empty() ? "the cell is empty. Fill it in, or remove the row."
-                                     : fmt::format("\"{:.60}\" is neither seconds nor a timestamp "
-                                                   "like 2024-01-31 18:17:03",
-                                                   text));
   }
 
   [[noreturn]] void fail_at(std::size_t row, const std::string& cause) const {
