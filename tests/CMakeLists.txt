@@ -27,3 +27,8 @@ if(TARGET upscale)
   spillway_add_tests(upscale upscale_core)
   add_dependencies(upscale_tests upscale spillway_command)
 endif()
+
+spillway_add_tests(pipeline)
+spillway_add_plugin(sample_stages pipeline/plugin/sample_stages.cpp)
+add_dependencies(pipeline_tests sample_stages)
+spillway_add_tests(stages)

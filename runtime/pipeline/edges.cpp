@@ -156,47 +156,54 @@ void link(std::vector<stage_entry>& stages, const directory& names, stage_id id)
   }
 }
 
-/// Walks back from a gatherer to its origin. A walk that ends anywhere else would bring it tasks
-/// that belong to no group.
+/// The stages upstream of `last` that come no earlier than `first`.
+std::set<stage_id> upstream_between(const std::vector<stage_entry>& stages, stage_id first,
+                                    stage_id last) {
+  std::set<stage_id> found;
+  for (std::vector<stage_id> pending{last}; !pending.empty();) {
+    const planned_stage& stage = stages[pending.back()].planned;
+    pending.pop_back();
+    for (const stage_id input : stage.inputs) {
+      if (input >= first && found.insert(input).second) {
+        pending.push_back(input);
+      }
+    }
+  }
+  return found;
+}
+
 void mark_scope(std::vector<stage_entry>& stages, stage_id gatherer) {
   const stage_id origin = *stages[gatherer].planned.gather;
-  std::optional<stage_id> stray_source;
-  bool reached_origin = false;
-  std::vector<stage_id> pending = stages[gatherer].planned.inputs;
-  while (!pending.empty()) {
-    const stage_id id = pending.back();
-    pending.pop_back();
+  const std::string& origin_name = stages[origin].planned.name;
+  const auto is_in_scope = [&](stage_id id) {
+    const std::vector<stage_id>& gatherers = stages[id].planned.gathered_by;
+    return !gatherers.empty() && gatherers.back() == gatherer;
+  };
+  for (const stage_id id : upstream_between(stages, origin, gatherer)) {
     planned_stage& stage = stages[id].planned;
-    if (!stage.gathered_by.empty() && stage.gathered_by.back() == gatherer) {
-      continue;
+    if (id == origin || std::ranges::any_of(stage.inputs, is_in_scope)) {
+      stage.gathered_by.push_back(gatherer);
     }
-    stage.gathered_by.push_back(gatherer);
     if (stage.gathered_by.size() > max_gatherers_of_a_stage) {
       stages[gatherer].refuse("gather",
                               fmt::format("at most {} stages may gather what \"{}\" emits",
                                           max_gatherers_of_a_stage, stage.name));
     }
-    if (id == origin) {
-      reached_origin = true;
-    } else if (stage.inputs.empty()) {
-      stray_source = id;
-    } else {
-      pending.insert(pending.end(), stage.inputs.begin(), stage.inputs.end());
-    }
   }
-  const std::string& origin_name = stages[origin].planned.name;
-  if (!reached_origin) {
+  if (!is_in_scope(origin)) {
     stages[gatherer].refuse(
         "gather", fmt::format("it gathers \"{}\", which is not upstream of it. Name the stage that "
                               "splits a task into the parts.",
                               origin_name));
   }
-  if (stray_source) {
-    stages[gatherer].refuse(
-        "gather",
-        fmt::format("it gathers \"{0}\", but tasks from \"{1}\" can reach it without passing "
-                    "through \"{0}\". Gather a stage that all of its input comes through.",
-                    origin_name, stages[*stray_source].planned.name));
+  for (const stage_id input : stages[gatherer].planned.inputs) {
+    if (!is_in_scope(input)) {
+      stages[gatherer].refuse(
+          "gather",
+          fmt::format("it gathers \"{}\", but its input \"{}\" does not descend from that. "
+                      "Gather a stage that is upstream of all its inputs.",
+                      origin_name, stages[input].planned.name));
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 namespace spillway {
 namespace {
@@ -33,11 +34,11 @@ void choose_hosts(const std::vector<placement_request>& requests, const std::vec
   const std::vector<double> weights = weights_of(requests);
   const auto turn = [&](std::size_t stage) {
     const bool has_choice = requests[stage].candidates.size() > requests[stage].most_hosts;
-    return std::pair(has_choice, -weights[stage]);
+    return std::tuple(has_choice, -weights[stage], stage);
   };
   std::vector<std::size_t> order(requests.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, turn);
+  std::ranges::sort(order, {}, turn);
 
   std::vector<double> load(cores.size());
   // Rounding keeps sums such as 0.1 + 0.2 tied with 0.3. Rank 0 has the sources and sinks.

@@ -13,6 +13,7 @@
 #include "runtime/pipeline/stage_keys.hpp"
 #include "runtime/pipeline/stretching_queues.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
+#include "runtime/scheduling/policy.hpp"
 
 namespace spillway {
 namespace {
@@ -42,7 +43,7 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
     }
   }
   if (const setting* policy = header.find("policy")) {
-    planned.policy = setting_reader(*policy, "the policy").one_of({"cascade", "silo", "shared"});
+    planned.policy = setting_reader(*policy, "the policy").one_of(policy_names());
   }
   if (const setting* plugins = header.find("plugins")) {
     for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {

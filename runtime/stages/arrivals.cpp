@@ -37,7 +37,9 @@ class arrivals {
   generator produce(context& ctx) const {
     if (!trace_.empty() && due_time(0) > std::chrono::minutes(1)) {
       ctx.log(
-          fmt::format("the first arrival is due after {:.0f} s, since the trace's numbers are read as seconds from the start of the run", to_seconds(due_time(0))));
+          fmt::format("the first arrival is due after {:.0f} s, since the trace's numbers are read "
+                      "as seconds from the start of the run",
+                      to_seconds(due_time(0))));
     }
     const bool is_paced = rate_ || !trace_.empty();
     for (std::size_t index = 0; index < count_; ++index) {

@@ -21,8 +21,10 @@ bool is_time(std::string_view text) {
 }
 
 std::string not_a_time(std::string_view text) {
-  return text.empty() ? "the cell is empty. Fill it in, or remove the row."
-                      : fmt::format("\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03.", text);
+  return text.empty()
+             ? "the cell is empty. Fill it in, or remove the row."
+             : fmt::format(
+                   "\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03.", text);
 }
 
 bool is_comment(const csv_row& row) {
@@ -130,7 +132,8 @@ class trace_reader {
     if (rows.size() > 1) {
       const auto spoilt = std::ranges::find_if(rows, resembles_data);
       const csv_row& row = spoilt != rows.end() ? *spoilt : rows[1];
-      fail_at(row.number, not_a_time(row.cells.front()) + " If the times are in another column, set `column` to its name.");
+      fail_at(row.number, not_a_time(row.cells.front()) +
+                              " If the times are in another column, set `column` to its name.");
     }
   }
 
