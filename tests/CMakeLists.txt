@@ -1,6 +1,9 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# Optimizing the tests' own code would triple their build time and save none in running them.
+add_compile_options(-O0)
+
 # Headers of every layer, with the code coming from libspillway.
 add_library(spillway_internals INTERFACE)
 target_include_directories(spillway_internals INTERFACE ${PROJECT_SOURCE_DIR})

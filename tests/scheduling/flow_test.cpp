@@ -96,7 +96,8 @@ TEST(backpressure, suspends_a_generator_partway_and_bounds_the_tasks_alive) {
     auto many = stages.add("many", [&](const task&) -> generator {
       for (int part = 0; part < 2000; ++part) {
         most_alive = std::max(most_alive, ++alive);
-        co_yield task().set_tensor("part", tensor(dtype::uint8, {10'000}));
+        const tensor load(dtype::uint8, {10'000});
+        co_yield task().set_tensor("part", load);
       }
     });
     many.from(stages.add<feed>("input", feed{.count = 3}));

@@ -79,7 +79,7 @@ class pipeline {
   }
 
   /// A stage whose instances are copies of `function`, called as `step` or `produce` would be.
-  template <class Function>
+  template <int&... /* keeps add<T>(name, T) from coming here */, class Function>
     requires(!std::is_convertible_v<Function, std::string_view>)
   stage_ref add(const detail::placed_name& name, Function function) {
     return add_type(name, detail::stage_type_of_function(std::move(function)));
