@@ -1,0 +1,157 @@
+// Stages that do on request what the command's tests need to see happen.
+#include <spawn.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <fstream>
+#include <spillway/spillway.hpp>
+
+namespace {
+
+using namespace spillway;
+
+/// Does `how` at the task whose index is `at`, and passes every task on.
+class act {
+ public:
+  explicit act(const options& with)
+      : how_(with.get<std::string>("how")), at_(with.get<std::size_t>("at", 0)) {}
+  act(const act&) = delete;
+  act& operator=(const act&) = delete;
+
+  ~act() {
+    if (acted_ && how_ == "abort_at_the_end") {
+      std::abort();
+    }
+    if (acted_ && how_ == "print") {
+      std::printf("unfinished last words");
+    }
+  }
+
+  task step(const task& input, context& ctx) {
+    if (input.index() == at_) {
+      acted_ = true;
+      perform(ctx);
+    }
+    return input;
+  }
+
+ private:
+  void perform(context& ctx) const {
+    if (how_ == "print") {
+      std::printf("to standard output\n");
+      std::fprintf(stderr, "to standard error\n");
+      ctx.log("a notice");
+    } else if (how_ == "throw") {
+      std::printf("about to throw\n");
+      throw std::runtime_error("the model is missing");
+    } else if (how_ == "exit") {
+      std::printf("about to exit\n");
+      _exit(0);
+    } else if (how_ == "hang") {
+      start_child(ctx);
+      while (true) {
+        pause();
+      }
+    } else if (how_ == "start_child") {
+      start_child(ctx);
+    }
+  }
+
+  static void start_child(context& ctx) {
+    std::string program = "sleep";
+    std::string seconds = "600";
+    const std::array<char*, 3> argv{program.data(), seconds.data(), nullptr};
+    pid_t child = 0;
+    posix_spawnp(&child, program.c_str(), nullptr, nullptr, argv.data(), environ);
+    std::ofstream(ctx.output_path("child.pid")) << child << '\n';
+  }
+
+  std::string how_;
+  std::size_t at_;
+  bool acted_ = false;
+};
+
+task stamp_node(task input, context& ctx) { return input.set_field("node", ctx.node()); }
+
+task weigh(const task& input) {
+  return task().set_tensor("weights", tensor::of(std::vector(100'000, input.index())));
+}
+
+task stamp_weights(task input, context& ctx) {
+  const task latest = ctx.latest();
+  return input.set_field("weight", latest.tensor("weights").values<std::uint64_t>().back())
+      .set_field("version", ctx.version());
+}
+
+/// Emits the numbers from 1 to the input's index, plus one.
+generator split(const task& input) {
+  for (std::uint64_t number = 1; number <= input.index() + 1; ++number) {
+    task part;
+    part.set_field("number", number);
+    co_yield part;
+  }
+}
+
+task add_up(const batch& parts) {
+  int sum = 0;
+  for (const task& part : parts) {
+    sum += part.field("number").get<int>();
+  }
+  return parts.front().derive().set_field("sum", sum);
+}
+
+task make_awkward(const task& /*input*/) {
+  const tensor grid = tensor::of(std::array<std::int32_t, 6>{1, 2, 3, 4, 5, 6}, {2, 3});
+  return task()
+      .set_tensor("transposed", grid.transposed())
+      .set_tensor("strided", grid.sliced(1, 0, 3, 2))
+      .set_tensor("scalar", tensor::of(std::array<std::int32_t, 1>{7}, {}))
+      .set_tensor("empty", tensor(dtype::int32, {3, 0, 5}));
+}
+
+task spell_tensors(const task& input) {
+  task spelt;
+  for (const auto& [name, value] : input.tensors()) {
+    spelt.set_field(name, {{"shape", value.shape()}, {"values", value.values<std::int32_t>()}});
+  }
+  return spelt;
+}
+
+/// Marked at intervals that no chunk's size divides, and at its very end.
+constexpr std::int64_t huge_bytes = (std::int64_t{1} << 31) + 1;
+constexpr std::int64_t mark_interval = 4099;
+std::uint8_t mark_at(std::int64_t position) { return position % 251 + 1; }
+
+task make_huge(const task& /*input*/) {
+  tensor huge(dtype::uint8, {huge_bytes});
+  const auto values = huge.mutable_values<std::uint8_t>();
+  for (std::int64_t position = huge_bytes - 1; position >= 0; position -= mark_interval) {
+    values[position] = mark_at(position);
+  }
+  return task().set_tensor("huge", std::move(huge));
+}
+
+task check_huge(const task& input) {
+  const auto values = input.tensor("huge").values<std::uint8_t>();
+  int wrong = 0;
+  for (std::int64_t position = std::ssize(values) - 1; position >= 0; position -= mark_interval) {
+    wrong += values[position] == mark_at(position) ? 0 : 1;
+  }
+  return task().set_field("bytes", values.size()).set_field("wrong", wrong);
+}
+
+}  // namespace
+
+SPILLWAY_PLUGIN(stages) {
+  stages.add<act>("act");
+  stages.add("stamp_node", stamp_node);
+  stages.add("weigh", weigh);
+  stages.add("stamp_weights", stamp_weights);
+  stages.add("split", split);
+  stages.add("add_up", add_up);
+  stages.add("make_awkward", make_awkward);
+  stages.add("spell_tensors", spell_tensors);
+  stages.add("make_huge", make_huge);
+  stages.add("check_huge", check_huge);
+}
