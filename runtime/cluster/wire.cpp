@@ -1,5 +1,7 @@
 #include "runtime/cluster/wire.hpp"
 
+#include "transport/schemas/capnp_prelude.hpp"
+
 #include <capnp/message.h>
 #include <capnp/serialize.h>
 #include <fmt/format.h>

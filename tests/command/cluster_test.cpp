@@ -144,8 +144,8 @@ TEST_F(two_node_run, two_jobs_on_one_host_keep_apart) {
     const command_result done = finite.wait();
     ASSERT_EQ(interrupted.status, 128 + SIGINT) << interrupted;
     ASSERT_EQ(done.status, 0) << done;
-    for (const fs::path run : fs::directory_iterator(home.path() / "runs")) {
-      out = run;
+    for (const fs::directory_entry& run : fs::directory_iterator(home.path() / "runs")) {
+      out = run.path();
       const json figures = report();
       expect_every_index_once(figures.at("pipeline") == "endless"
                                   ? figures.at("stages").at("source").at("completed").get<int>()
