@@ -35,8 +35,7 @@ TEST_F(trace, seconds_count_from_zero_however_the_file_was_saved) {
   for (const char* text : {
            "seconds\n0.5\n2\n1234.25\n",
            "0.5\n2\n1234.25",
-           "\xEF\xBB\xBF"
-           "0.5\r\n2\r\n1234.25\r\n",
+           "\uFEFF0.5\r\n2\r\n1234.25\r\n",
            "seconds\r0.5\r2\r1234.25\r",
            "\nseconds\n\n1234.25\n 0.5 \n\n+2e0\n\n",
            "Trace of 2024, first day\n\nseconds\n0.5\n2\n1234.25\n",
