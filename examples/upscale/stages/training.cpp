@@ -18,9 +18,9 @@ class patches {
   static inline const stage_traits traits{.outputs = {"tuning"}, .writes_files = true};
 
   explicit patches(const options& with)
-      : steps_(at_least(1, with, "steps", 3000)),
+      : steps_(at_least(1, with, "steps", 1600)),
         closing_steps_(at_least(0, with, "closing_steps", steps_ / 6)),
-        count_(at_least(1, with, "count", 8)),
+        count_(at_least(1, with, "count", 16)),
         tuning_(with.get("tuning", true)) {}
 
   generator produce(context& ctx) {
@@ -122,7 +122,7 @@ class train : public learning_stage {
  public:
   static inline const stage_traits traits{.outputs = {"final"}};
 
-  explicit train(const options& with) : learning_stage(with, 0.005, 100) {}
+  explicit train(const options& with) : learning_stage(with, 0.005, 50) {}
 
   void step(const task& patches, context& ctx) {
     const auto began = last_step_end_.value_or(ctx.elapsed());
@@ -171,7 +171,7 @@ class fine_tune : public learning_stage {
  public:
   static inline const stage_traits traits{.outputs = {"final", "progress"}};
 
-  explicit fine_tune(const options& with) : learning_stage(with, 0.001, 50) {}
+  explicit fine_tune(const options& with) : learning_stage(with, 0.001, 25) {}
 
   void step(const task& patches, context& ctx) {
     // Starting afresh only just after publishing gives every version a full round of adapting.
@@ -208,7 +208,7 @@ class fine_tune : public learning_stage {
  private:
   /// About what 8-bit samples cost in any case. Without it, a blank photo would drown the rest.
   static constexpr float rounding_error = 0.5F;
-  static constexpr int warm_up_steps = 20;
+  static constexpr int warm_up_steps = 10;
 
   void publish(double progress, context& ctx) const {
     ctx.emit(weights());
