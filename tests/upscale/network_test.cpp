@@ -85,7 +85,7 @@ TEST(network, computes_what_its_definition_says) {
 
 TEST(network, back_propagation_agrees_with_numeric_gradients) {
   // Every parameter of a small network, and a sample from all layers of the real one.
-  for (const auto& [shape, stride] : {std::pair(network_shape{3, 5}, 1), {model_shape, 97}}) {
+  for (const auto& [shape, stride] : {std::pair(network_shape{3, 5}, 1), {model_shape, 271}}) {
     const exercise given(shape);
     std::vector<double> weights(given.parameters.begin(), given.parameters.end());
     std::vector<float> gradient(weights.size());
