@@ -277,10 +277,10 @@ void node_flow::settle(stint& work, occupancy held, run_time now) {
   stages_[work.stage].instances.end(work, std::min(outcome.ended - outcome.began, held.total));
   account(work.stage, outcome.busy, held);
   if (work.begins_with != stint::call::start) {
-    progress_.first_task = std::min(
-        progress_.first_task, outcome.completed > 0 || !stages_[work.stage].planned.kind.is_source
-                                  ? outcome.began
-                                  : never);
+    // A source that has only been waiting for its first task has not begun the run.
+    if (outcome.completed > 0 || stages_[work.stage].planned.takes_partition()) {
+      progress_.first_task = std::min(progress_.first_task, outcome.began);
+    }
     progress_.last_task = std::max(progress_.last_task, outcome.ended);
   }
   if (outcome.failure) {

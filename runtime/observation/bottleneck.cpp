@@ -22,6 +22,9 @@ ceiling ceiling_of(const plan& planned, const planned_stage& stage) {
   for (const int host : stage.hosts) {
     lowest.partitions += planned.cluster.cores[host];
   }
+  if (!stage.takes_partition()) {
+    return {1, "its thread's time: it waits for something outside, or has too much to do"};
+  }
   const auto by_instances = static_cast<double>(stage.instances.value_or(0) * stage.width);
   if (stage.instances && by_instances <= lowest.partitions) {
     lowest = {by_instances, stage.instances == 1
@@ -29,7 +32,7 @@ ceiling ceiling_of(const plan& planned, const planned_stage& stage) {
                                 : "its instances: allow it more"};
   }
   const double share = std::reduce(stage.guaranteed.begin(), stage.guaranteed.end());
-  if (planned.policy == "silo" && stage.takes_partition() && share < lowest.partitions) {
+  if (planned.policy == "silo" && share < lowest.partitions) {
     lowest = {share, "its share: raise that, or let the cascade policy lend it idle cores"};
   }
   return lowest;
@@ -72,14 +75,15 @@ std::optional<bottleneck> find_bottleneck(const plan& planned,
     const bool computes = totals[largest].busy > totals[largest].occupied / 3;
     return bottleneck{
         largest,
-        fmt::format("The cores were full, and it took {:.0f}% of their time{}.",
-                    100 * largest_part / all_stages,
+        fmt::format(R"("{}" took {:.0f}% of the time of cores that were full{}.)",
+                    planned.stages[largest].name, 100 * largest_part / all_stages,
                     computes ? ": add cores or nodes, or make its steps cheaper"
                              : ", mostly not computing: its steps wait, or the host is busy")};
   }
   if (tightness > saturated) {
     return bottleneck{tightest,
-                      fmt::format("It used {:.0f}% of {}.", 100 * std::min(tightness, 1.0),
+                      fmt::format(R"("{}" used {:.0f}% of {}.)", planned.stages[tightest].name,
+                                  100 * std::min(tightness, 1.0),
                                   ceiling_of(planned, planned.stages[tightest]).cause)};
   }
   const auto [source, emitted] = highest(planned, [&](const planned_stage& stage, stage_id id) {
@@ -88,9 +92,9 @@ std::optional<bottleneck> find_bottleneck(const plan& planned,
   if (emitted == 0) {
     return std::nullopt;
   }
-  return bottleneck{source, fmt::format("No stage was kept busy: the input set the pace, and the "
+  return bottleneck{source, fmt::format(R"("{}" set the pace: no stage was kept busy, and the )"
                                         "cores were idle {:.0f}% of the time.",
-                                        100 * (1 - all_stages))};
+                                        planned.stages[source].name, 100 * (1 - all_stages))};
 }
 
 }  // namespace spillway

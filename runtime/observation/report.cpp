@@ -88,7 +88,8 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
   // Starting a stage is busy time too, and may come before the first task.
   report["utilization"] =
       first < last ? rounded(std::min(to_seconds(busy) / to_seconds(span) / cores_in_run, 1.0)) : 0;
-  if (const auto limit = find_bottleneck(planned, totals, cores_in_run, span)) {
+  const auto limit = find_bottleneck(planned, totals, cores_in_run, span);
+  if (limit && status != run_status::failed) {
     report["bottleneck"] = {{"stage", planned.stages[limit->stage].name},
                             {"reason", limit->reason}};
   }

@@ -158,6 +158,16 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
       break;
     }
     const auto option = consider(partition, next, now);
+    if (option && option->in_background && background.busy) {
+      if (next.borrowed) {
+        continue;
+      }
+      // An owner waits for that step to end, and nobody behind it gets the time for nothing.
+      background.borrowed = std::ranges::none_of(state.granted, [&](const grant& each) {
+        return each.stage == background.work.stage && !each.borrowed;
+      });
+      break;
+    }
     if (option && (!best || option->since < best->since)) {
       best = option;
     }
@@ -167,11 +177,18 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
 
 std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, const grant& under,
                                                        run_time now) const {
+  // A step that is in the background already is left to end. Only an owner loses patience with it,
+  // and then adopts in exchange, or starts in the foreground, where it cannot give way.
+  const lane_state& background = lanes_[partitions_[partition].background];
+  const bool by_background =
+      !background.busy || under.borrowed || now - background.assigned_at < background_patience;
   for (const partition_state& other : partitions_) {
     const lane_state& parked = lanes_[other.background];
     if (parked.busy && parked.work.stage == under.stage && !parked.awaits_helpers &&
         is_parked(other.background)) {
-      return choice{choice::kind::adopt, partition, &under, parked.assigned_at, other.background};
+      return choice{choice::kind::adopt,          partition,        &under,
+                    parked.assigned_at,           other.background, {},
+                    by_background && under.yields};
     }
   }
   std::optional<choice> option = find_work(partition, under, now);
@@ -189,14 +206,8 @@ std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, co
   }
   const bool brief = option->what == choice::kind::step &&
                      option->call.call != stint::call::start && is_short(under.stage);
-  if (!under.yields || brief || now < background_from_) {
-    return option;
-  }
-  const lane_state& background = lanes_[partitions_[partition].background];
-  option->in_background = !background.busy;
-  // In the foreground it could not give way. That is a last resort, and only for an owner.
-  const bool may_displace = !under.borrowed && now - background.assigned_at >= background_patience;
-  return option->in_background || may_displace ? option : std::nullopt;
+  option->in_background = by_background && under.yields && !brief && now >= background_from_;
+  return option;
 }
 
 // Whether one of the partition's owners could take a step on it.

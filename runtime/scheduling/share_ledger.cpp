@@ -15,6 +15,21 @@ constexpr duration longest_debt = 10s;
 /// A stage with no work saves up for no longer, or it would shut others out when work came.
 constexpr duration idle_savings = 50ms;
 
+/// A partition's owners can repay only what they took from each other. Credit for time that went to
+/// anyone else would be passed back and forth among them for ever.
+void write_off(std::vector<share_ledger::slice>& owners) {
+  duration owed{};
+  duration repayable = idle_savings;
+  for (const share_ledger::slice& owned : owners) {
+    (owned.credit > 0ns ? owed : repayable) += std::chrono::abs(owned.credit);
+  }
+  for (share_ledger::slice& owned : owners) {
+    if (owed > repayable && owned.credit > 0ns) {
+      owned.credit = scaled(owned.credit, to_seconds(repayable) / to_seconds(owed));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<stage_id> stages_on_partitions(const plan& planned, int rank) {
@@ -83,11 +98,14 @@ void share_ledger::update(const node_load& load) {
       owned.credit = std::min(owned.credit + scaled(passed, owned.fraction) - (used - owned.used),
                               scaled(waiting ? longest_debt : idle_savings, owned.fraction));
       owned.used = used;
+    }
+    write_off(owners);
+    for (slice& owned : owners) {
       // A wide step draws on other partitions too, so even a sole owner needs a limit.
       const bool sole_owner = owners.size() == 1 && owned.fraction + rounding >= 1;
       owned.limit = sole_owner && plan_.stages[owned.stage].width == 1
                         ? duration::max()
-                        : used + owned.credit + scaled(policy_interval, owned.fraction);
+                        : owned.used + owned.credit + scaled(policy_interval, owned.fraction);
     }
     std::ranges::stable_sort(owners, std::greater(), [](const slice& owned) {
       return to_seconds(owned.credit) / owned.fraction;

@@ -77,8 +77,8 @@ void virtual_cluster::settle(node_state& node, std::optional<lane_id> awake) {
   }
   for (auto& [peer, message] : node.flow.take_messages()) {
     run_time& arrival = last_arrival_[{node.rank, peer}];
-    arrival =
-        std::max(arrival, now_ + 20us + 1us * (random_() % (random_() % 50 == 0 ? 5000 : 200)));
+    arrival = std::max<run_time>(
+        arrival, now_ + 20us + 1us * (random_() % (random_() % 50 == 0 ? 5000 : 200)));
     at(arrival, [this, from = node.rank, &to = *nodes_[peer], sent = std::move(message)]() mutable {
       to.flow.receive(from, std::move(sent), now_);
       settle(to);
