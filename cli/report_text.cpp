@@ -103,8 +103,8 @@ std::string headline(const json& report) {
 
 std::vector<std::string> live_table(const json& report, window_size window) {
   std::vector<std::string> lines = align(stage_rows(report, true), window.columns);
-  lines.insert(lines.begin(),
-               fmt::format("{}, using {}", headline(report), utilization_of(report)));
+  const std::string title = fmt::format("{}, using {}", headline(report), utilization_of(report));
+  lines.insert(lines.begin(), display_width(title) <= window.columns ? title : headline(report));
   if (lines.size() > window.rows) {
     const std::size_t hidden = lines.size() - window.rows + 1;
     lines.resize(window.rows);

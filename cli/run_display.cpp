@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <sys/ioctl.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
@@ -90,15 +91,23 @@ void run_display::print_above_table(int stream, std::string_view text) {
 }
 
 void run_display::redraw(bool with_table) {
-  const std::size_t shown = std::exchange(lines_on_screen_, 0);
+  const std::vector<std::size_t> former = std::exchange(drawn_, {});
   if (!on_terminal_ || in_background()) {
     return;
   }
-  std::string frame = shown > 0 ? fmt::format("\r\x1b[{}A\x1b[J", shown) : "";
+  // A window that has been narrowed since has folded the longer lines.
+  const std::size_t columns = room_for_table().columns;
+  std::size_t rows = 0;
+  for (const std::size_t width : former) {
+    rows += (width + columns - 1) / columns;
+  }
+  std::string frame = rows > 0 ? fmt::format("\r\x1b[{}A\x1b[J", rows) : "";
   if (with_table && !table_.empty()) {
     // With wrapping off, each line takes one row however long it is.
     frame += fmt::format("\x1b[?7l{}\x1b[?7h\n", fmt::join(table_, "\n"));
-    lines_on_screen_ = table_.size();
+    for (const std::string& line : table_) {
+      drawn_.push_back(std::min(display_width(line), columns));
+    }
   }
   write_all(STDERR_FILENO, frame);
 }

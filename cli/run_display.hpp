@@ -28,7 +28,8 @@ class run_display final : public deploy::launch_observer {
   bool tags_nodes_;
   bool on_terminal_;
   std::vector<std::string> table_;
-  std::size_t lines_on_screen_ = 0;
+  /// The width of each of its lines that is on the screen.
+  std::vector<std::size_t> drawn_;
   std::chrono::steady_clock::time_point last_line_at_ = std::chrono::steady_clock::now();
 };
 

@@ -1,6 +1,7 @@
 #include "deploy/descriptor.hpp"
 
 #include <fcntl.h>
+#include <poll.h>
 
 #include <array>
 #include <string>
@@ -26,10 +27,12 @@ int checked(int result, std::string_view action) {
 bool write_all(int to, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = write(to, bytes.data(), bytes.size());
-    if (written <= 0) {
+    pollfd room{.fd = to, .events = POLLOUT};
+    if (written > 0) {
+      bytes.remove_prefix(written);
+    } else if (written == 0 || errno != EAGAIN || poll(&room, 1, -1) < 0) {
       return false;
     }
-    bytes.remove_prefix(written);
   }
   return true;
 }

@@ -41,7 +41,7 @@ pipe_ends make_pipe();
 /// Returns `result`, or throws std::system_error from errno if it is negative.
 int checked(int result, std::string_view action);
 
-/// False if an error or a signal cut it short.
+/// Waits for room, even where `to` is set not to block. False if an error or a signal cut it short.
 bool write_all(int to, std::string_view bytes);
 
 }  // namespace spillway::deploy

@@ -13,7 +13,7 @@ std::atomic<int> signal_pipe = -1;
 void record(int number) {
   const int saved = errno;
   const auto byte = static_cast<char>(number);
-  write_all(signal_pipe, {&byte, 1});
+  [[maybe_unused]] const ssize_t written = write(signal_pipe, &byte, 1);
   errno = saved;
 }
 

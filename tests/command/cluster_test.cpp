@@ -166,10 +166,7 @@ class slow_consumer : public command_fixture, public ::testing::WithParamInterfa
     const std::size_t idle = run(flags).peak_resident_bytes;
     out += "-loaded";
     write_chain(arrivals, stages);
-    // The sink keeps tasks alive too, so it is given the shortest of queues.
-    words loaded = flags;
-    loaded.insert(loaded.end(), {"--set", "stages.results.queue=1"});
-    const command_result result = run(loaded);
+    const command_result result = run(flags);
     ASSERT_EQ(result.status, 0) << result;
     EXPECT_EQ(results().size(), 400U);
     EXPECT_LT(result.peak_resident_bytes, idle + 2 * budget);
