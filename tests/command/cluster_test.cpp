@@ -190,6 +190,7 @@ class ending : public command_fixture {
                       const ::testing::Matcher<std::string>& cause) const {
     EXPECT_EQ(result.status, 1) << result;
     EXPECT_THAT(result.err, cause);
+    EXPECT_THAT(result.out, ::testing::Not(HasSubstr("bottleneck")));
     EXPECT_EQ(report().at("status"), "failed");
     EXPECT_THAT(report().value("error", ""), cause);
   }

@@ -4,7 +4,7 @@
 
 int main(int argc, char** argv) {
   std::printf("before the run\n");
-  const int factor = 3;
+  int factor = 3;
   spillway::pipeline p;
   const auto source = p.add("source", "arrivals").with({{"count", 4}});
   const auto scale =
