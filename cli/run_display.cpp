@@ -101,7 +101,8 @@ void run_display::redraw(bool with_table) {
   for (const std::size_t width : former) {
     rows += (width + columns - 1) / columns;
   }
-  std::string frame = rows > 0 ? fmt::format("\r\x1b[{}A\x1b[J", rows) : "";
+  // Erases from the second column: from the screen's corner, tmux would save each frame as history.
+  std::string frame = rows > 0 ? fmt::format("\r\x1b[{}A\x1b[2K\x1b[C\x1b[J\r", rows) : "";
   if (with_table && !table_.empty()) {
     // With wrapping off, each line takes one row however long it is.
     frame += fmt::format("\x1b[?7l{}\x1b[?7h\n", fmt::join(table_, "\n"));
