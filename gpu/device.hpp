@@ -8,16 +8,47 @@ namespace spillway::gpu {
 
 enum class device_kind { cpu, gpu };
 
-/// Something that steps run on. The host's cores are one device.
+/// A way from a device to another, or to the network.
+struct device_link {
+  /// "NVLink", "PCIe" or "InfiniBand".
+  std::string kind;
+  /// The other GPU's UUID, "host", or the network adapter's name.
+  std::string to;
+  /// Zero if unknown.
+  double gigabytes_per_second = 0;
+};
+
+/// Something that steps run on: the host's cores, a GPU, a MIG instance or a virtual GPU.
 struct device {
   device_kind kind = device_kind::cpu;
   std::string name;
-  /// The smallest parts that can be owned: on the host, the cores by their numbers in the OS.
+  /// The smallest parts that can be owned. On the host, each is a core's number in the OS; on a
+  /// GPU, a count of SMs.
   std::vector<int> partitions;
   std::size_t memory_bytes = 0;
+
+  /// The rest is for GPUs. This is CUDA's number for it, among the visible devices.
+  int ordinal = 0;
+  std::string uuid;
+  int sm_count = 0;
+  /// "whole", "MIG" or "vGPU".
+  std::string form;
+  /// How stages share it: "green contexts" or "time slices".
+  std::string sharing;
+  bool mps = false;
+  std::vector<device_link> links;
 };
 
 /// The part of the host that this process may use. Cores that share no hardware come first.
 device host_device();
+
+struct gpu_survey {
+  std::vector<device> gpus;
+  /// If there are none, a sentence that says why.
+  std::string why_none;
+};
+
+/// The GPUs that this process may use. CUDA is not brought up in it, so it can still fork.
+gpu_survey find_gpus();
 
 }  // namespace spillway::gpu

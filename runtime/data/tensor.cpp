@@ -180,6 +180,10 @@ std::span<std::byte> tensor::mutable_bytes() {
   return {body_->data.get(), size_bytes()};
 }
 
+bool tensor::on_gpu() const { return false; }
+const void* tensor::data() const { return body_->data.get(); }
+void* tensor::mutable_data() { return mutable_bytes().data(); }
+
 bool tensor::is_contiguous() const {
   std::int64_t expected = 1;
   for (std::size_t axis = body_->dimensions; axis-- > 0 && size() > 0;) {

@@ -7,10 +7,12 @@
 
 namespace spillway {
 
-stage_instance::stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number)
+stage_instance::stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number,
+                               std::shared_ptr<gpu::open_device> device)
     : plan_(planned),
       planned_(planned.stages[stage]),
       rank_(rank),
+      device_(std::move(device)),
       router_(planned, stage, rank, number) {}
 
 void stage_instance::execute(stint& work, lane_services& lane) {
@@ -41,6 +43,8 @@ void stage_instance::take_steps(stint& work) {
     if (generator_.coroutine_) {
       resume();
     }
+    // Outputs are whole, and inputs free to go, only once the device has done its part.
+    lane_->stream().finish();
     outcome.ended = lane_->now();
     ++outcome.steps;
     emitted += emitted_.size();
@@ -179,14 +183,27 @@ void stage_instance::parallel_for(std::size_t count, const std::function<void(st
   lane_->parallel_for(count, body);
 }
 
+bool stage_instance::on_gpu() const { return device_->description().kind == gpu::device_kind::gpu; }
+
+tensor stage_instance::allocate(dtype type, const std::vector<std::int64_t>& shape) {
+  return {type, shape};
+}
+
+tensor stage_instance::to_device(const tensor& source) { return source.contiguous(); }
+
+void stage_instance::log(std::string_view line) {
+  lane_->notify(fmt::format("{}: {}", planned_.name, line));
+}
+
+int stage_instance::replica() const { return 0; }
+void stage_instance::all_reduce(tensor& /*values*/) {}
+tensor stage_instance::all_gather(const tensor& part) { return part; }
+void stage_instance::broadcast(tensor& /*values*/, int /*root*/) {}
+
 std::filesystem::path stage_instance::output_path(const std::filesystem::path& relative) const {
   std::filesystem::path path = lane_->run_folder() / relative;
   std::filesystem::create_directories(path.parent_path());
   return path;
-}
-
-void stage_instance::log(std::string_view line) {
-  lane_->notify(fmt::format("{}: {}", planned_.name, line));
 }
 
 std::string stage_instance::describe_failure(std::string_view cause) const {

@@ -4,6 +4,7 @@
 #include <spillway/detail/stage_type.hpp>
 #include <vector>
 
+#include "gpu/open_device.hpp"
 #include "runtime/execution/output_router.hpp"
 
 namespace spillway {
@@ -14,6 +15,8 @@ class lane_services {
   virtual ~lane_services() = default;
   [[nodiscard]] virtual run_time now() const = 0;
   virtual void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) = 0;
+  /// The calling thread has entered it.
+  [[nodiscard]] virtual gpu::stream& stream() const = 0;
   virtual void notify(const std::string& line) = 0;
   [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
 };
@@ -22,7 +25,9 @@ class lane_services {
 class stage_instance final : public context {
  public:
   /// `planned` must outlive it. The user's object is made by the stint that starts it.
-  stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number);
+  /// `number` is among the stage's instances on this node.
+  stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number,
+                 std::shared_ptr<gpu::open_device> device);
 
   /// Takes the stint's steps, and fills its results and outcome. What they throw is its failure.
   void execute(stint& work, lane_services& lane);
@@ -33,6 +38,20 @@ class stage_instance final : public context {
   [[nodiscard]] std::uint64_t version(std::string_view leader) const override;
   [[nodiscard]] int width() const override { return width_; }
   void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
+  [[nodiscard]] bool on_gpu() const override;
+  [[nodiscard]] void* stream() const override { return lane_->stream().handle(); }
+  [[nodiscard]] int sm_count() const override { return lane_->stream().sm_count(); }
+  void pace() override { lane_->stream().pace(); }
+
+  [[nodiscard]] tensor allocate(dtype type, const std::vector<std::int64_t>& shape) override;
+  [[nodiscard]] tensor to_device(const tensor& source) override;
+
+  [[nodiscard]] int replica() const override;
+  [[nodiscard]] int replicas() const override { return static_cast<int>(planned_.replicas); }
+  void all_reduce(tensor& values) override;
+  [[nodiscard]] tensor all_gather(const tensor& part) override;
+  void broadcast(tensor& values, int root) override;
+
   [[nodiscard]] std::chrono::nanoseconds elapsed() const override { return lane_->now(); }
   [[nodiscard]] int node() const override { return rank_; }
   [[nodiscard]] std::filesystem::path output_path(
@@ -51,6 +70,7 @@ class stage_instance final : public context {
   const plan& plan_;
   const planned_stage& planned_;
   int rank_;
+  std::shared_ptr<gpu::open_device> device_;
   output_router router_;
   lane_services* lane_ = nullptr;
   int width_ = 1;

@@ -37,6 +37,8 @@ struct stint {
   enum class call { start, produce, step, resume, finish };
 
   stage_id stage = 0;
+  device_id device = host_device_id;
+  /// Among the stage's instances on that device.
   std::size_t instance = 0;
   call begins_with = call::start;
   /// In the order of the stage's `follows`.

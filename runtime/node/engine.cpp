@@ -27,6 +27,7 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
     : plan_(planned),
       settings_(settings),
       on_(std::move(on)),
+      devices_{gpu::open({})},
       flow_(planned, settings.rank),
       dispatcher_(planned, settings.rank, flow_),
       instances_(planned.stages.size()) {
@@ -37,7 +38,7 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     for (std::size_t number = 0; number < flow_.instances(stage).capacity(); ++number) {
       instances_[stage].push_back(
-          std::make_unique<stage_instance>(planned, stage, settings.rank, number));
+          std::make_unique<stage_instance>(planned, stage, settings.rank, number, devices_[0]));
     }
   }
   for (lane_id lane = 0; lane < dispatcher_.lanes(); ++lane) {

@@ -85,6 +85,9 @@ class engine {
   listener on_;
   std::atomic<clock::time_point> origin_ = clock::time_point::max();
 
+  /// By device_id.
+  std::vector<std::shared_ptr<gpu::open_device>> devices_;
+
   std::mutex mutex_;
   node_flow flow_;
   dispatcher dispatcher_;

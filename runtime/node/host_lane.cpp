@@ -80,6 +80,7 @@ void host_lane::serve(const std::string& name) {
 
 void host_lane::execute() {
   stint& work = engine_.dispatcher_.work(id_);
+  engine_.devices_[0]->stream_on(0, 1, {}).enter();
   const duration before = gpu::thread_cpu_time();
   if (shared_loop* loop = engine_.dispatcher_.loop_to_help(id_)) {
     inside_loop = true;

@@ -139,6 +139,16 @@ stage_ref stage_ref::instances(std::size_t most) {
   return *this;
 }
 
+stage_ref stage_ref::replicas(std::size_t copies) {
+  set_key(*description_, name_, "replicas", copies);
+  return *this;
+}
+
+stage_ref stage_ref::memory(std::size_t bytes) {
+  set_key(*description_, name_, "memory", fmt::format("{}B", bytes));
+  return *this;
+}
+
 stage_ref stage_ref::devices(const std::vector<std::string>& kinds) {
   set_key(*description_, name_, "devices", kinds);
   return *this;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "gpu/device.hpp"
 #include "runtime/data/time.hpp"
 
 namespace spillway {
@@ -15,10 +16,33 @@ namespace spillway {
 /// A position in `plan::stages`.
 using stage_id = std::size_t;
 
+/// Among a node's devices: the host, and then its GPUs.
+using device_id = std::size_t;
+inline constexpr device_id host_device_id = 0;
+
 /// What a pipeline is planned for.
 struct cluster_shape {
   /// The cores of each node, by rank.
   std::vector<int> cores;
+  /// The GPUs of each node, by rank. May be empty if there are none.
+  std::vector<std::vector<gpu::device>> gpus = {};
+  /// If there are none, a sentence that says why.
+  std::string why_no_gpu = {};
+  /// The host memory of each node. Zero if unknown.
+  std::size_t host_memory_bytes = 0;
+  /// What the user allows stages to allocate on each device. Zero if nothing was said.
+  std::size_t memory_cap_bytes = 0;
+
+  [[nodiscard]] std::size_t devices(int rank) const {
+    return 1 + (gpus.empty() ? 0 : gpus[rank].size());
+  }
+  [[nodiscard]] const gpu::device& gpu(int rank, device_id device) const {
+    return gpus[rank][device - 1];
+  }
+  [[nodiscard]] int partitions(int rank, device_id device) const {
+    return device == host_device_id ? cores[rank]
+                                    : static_cast<int>(gpu(rank, device).partitions.size());
+  }
 };
 
 struct planned_output {
@@ -35,6 +59,19 @@ struct followed_output {
   std::size_t output = 0;
   /// As `follows` spells it.
   std::string name;
+};
+
+/// A stage's place on one device.
+struct seat {
+  device_id device = host_device_id;
+  /// In partitions. Zero where the stage only waits, or only overflows.
+  double guaranteed = 0;
+  /// The partitions that one step needs.
+  int width = 1;
+  /// The most instances here.
+  std::size_t instances = 1;
+  /// It is not the kind of device that the stage prefers, and is used when that beats waiting.
+  bool overflow = false;
 };
 
 struct planned_stage {
@@ -72,6 +109,9 @@ struct planned_stage {
   /// At most one is set. With neither, the runtime sizes the queue.
   std::optional<std::size_t> queue_tasks;
   std::optional<std::size_t> queue_bytes;
+  /// What its instances on one device may allocate together.
+  std::optional<std::size_t> memory_bytes;
+  std::size_t replicas = 1;
 
   /// The ranks that run it, ascending. A stage has just one if it has a single instance, gathers,
   /// is followed or writes files. Never more than `instances`.
@@ -79,6 +119,8 @@ struct planned_stage {
   /// The partitions guaranteed to it on each node, by rank. Above 0 on each of its hosts, unless it
   /// only waits.
   std::vector<double> guaranteed;
+  /// By rank: the devices that it runs on, those of the kind that it prefers first.
+  std::vector<std::vector<seat>> seats;
 
   [[nodiscard]] bool takes_partition() const { return !kind.traits.only_waits; }
   [[nodiscard]] bool runs_on(int rank) const {

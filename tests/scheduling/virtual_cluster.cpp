@@ -11,6 +11,11 @@ using namespace std::chrono_literals;
 /// The clock of the stint that is being executed.
 run_time stint_clock;
 
+const std::shared_ptr<gpu::open_device>& host() {
+  static const auto opened = gpu::open({});
+  return opened;
+}
+
 class virtual_lane final : public lane_services {
  public:
   [[nodiscard]] run_time now() const override { return stint_clock; }
@@ -19,6 +24,7 @@ class virtual_lane final : public lane_services {
       body(iteration);
     }
   }
+  [[nodiscard]] gpu::stream& stream() const override { return host()->stream_on(0, 1, {}); }
   void notify(const std::string& /*line*/) override {}
   [[nodiscard]] const std::filesystem::path& run_folder() const override { return folder_; }
 
@@ -97,7 +103,8 @@ void virtual_cluster::execute(node_state& node, lane_id lane) {
   stint& work = node.lanes.work(lane);
   auto& instance = node.instances[{work.stage, work.instance}];
   if (!instance) {
-    instance = std::make_unique<stage_instance>(plan_, work.stage, node.rank, work.instance);
+    instance =
+        std::make_unique<stage_instance>(plan_, work.stage, node.rank, work.instance, host());
   }
   virtual_lane services;
   stint_clock = now_;

@@ -7,6 +7,7 @@
 #include <functional>
 #include <spillway/task.hpp>
 #include <string_view>
+#include <vector>
 
 namespace spillway {
 
@@ -32,6 +33,35 @@ class context {
   /// Calls `body` for 0 to `count` - 1, on this core and on any others that the stage owns or can
   /// borrow meanwhile. Returns when all are done, or rethrows the first exception.
   virtual void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) = 0;
+
+  /// Whether this instance runs on a GPU. It does for its whole life, or never.
+  [[nodiscard]] virtual bool on_gpu() const = 0;
+  /// The cudaStream_t for this step's work: the next step may get another. The step ends when all
+  /// that is on it has. Null on the host.
+  [[nodiscard]] virtual void* stream() const = 0;
+  /// The SMs that the stream reaches. Zero on the host.
+  [[nodiscard]] virtual int sm_count() const = 0;
+  /// Call after each launch. On borrowed SMs it waits while too many launches are in flight, so
+  /// that their owner can have them back at once.
+  virtual void pace() = 0;
+
+  /// An uninitialized tensor on this instance's device, held against the stage's `memory` until it
+  /// is freed or emitted. Throws out_of_memory. It may be moved between steps, so ask for its
+  /// address in each.
+  [[nodiscard]] virtual tensor allocate(dtype type, const std::vector<std::int64_t>& shape) = 0;
+  /// `source` if it is contiguous and on this instance's device, or else a copy that is.
+  [[nodiscard]] virtual tensor to_device(const tensor& source) = 0;
+
+  /// This instance's place among the stage's `replicas`, from 0.
+  [[nodiscard]] virtual int replica() const = 0;
+  [[nodiscard]] virtual int replicas() const = 0;
+  /// Every replica must make the same calls to these three, in the same order and with the same
+  /// types and shapes. This one replaces `values` with their sum over the replicas.
+  virtual void all_reduce(tensor& values) = 0;
+  /// Every replica's `part`, along a new first axis.
+  [[nodiscard]] virtual tensor all_gather(const tensor& part) = 0;
+  /// Replaces `values` with those of replica `root`.
+  virtual void broadcast(tensor& values, int root = 0) = 0;
 
   /// The time since the run began.
   [[nodiscard]] virtual std::chrono::nanoseconds elapsed() const = 0;

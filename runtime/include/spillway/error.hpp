@@ -16,4 +16,11 @@ class run_error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// An allocation that the stage's `memory` or its device cannot meet. If a step on a batch lets
+/// it out, the step is tried again on each half.
+class out_of_memory : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
 }  // namespace spillway

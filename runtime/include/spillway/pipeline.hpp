@@ -47,6 +47,8 @@ class stage_ref {
   stage_ref queue_bytes(std::size_t bytes);
   stage_ref width(double cores);
   stage_ref instances(std::size_t most);
+  stage_ref replicas(std::size_t copies);
+  stage_ref memory(std::size_t bytes);
   stage_ref devices(const std::vector<std::string>& kinds);
   stage_ref nodes(const std::vector<int>& ranks);
   stage_ref with(const json& options);

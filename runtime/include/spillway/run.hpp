@@ -15,6 +15,8 @@ struct run_options {
   std::filesystem::path out = {};
   /// The default is every core that the process may use.
   int cores = 0;
+  /// What stages may allocate on each device. The default is all of it but some headroom.
+  std::size_t memory_bytes = 0;
 };
 
 /// Runs the pipeline on one node inside this process, and returns its report. Throws

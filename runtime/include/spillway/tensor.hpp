@@ -101,6 +101,14 @@ class tensor {
     return {reinterpret_cast<T*>(mutable_bytes().data()), size()};
   }
 
+  /// Its elements are in a GPU's memory. Reading them through `bytes` or `values` then copies them
+  /// to the host, once; writing them that way moves the tensor there.
+  [[nodiscard]] bool on_gpu() const;
+  /// The first element, on whichever device it is: what a kernel takes.
+  [[nodiscard]] const void* data() const;
+  /// The same for writing. The elements are copied first, on their device, if they are shared.
+  [[nodiscard]] void* mutable_data();
+
   [[nodiscard]] bool is_contiguous() const;
   /// This tensor, or a row-major copy if it is not contiguous.
   [[nodiscard]] tensor contiguous() const;

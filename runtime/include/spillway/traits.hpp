@@ -19,6 +19,8 @@ struct stage_traits {
   bool writes_files = false;
   /// The `batch` that applies where the pipeline states none.
   std::size_t batch = 1;
+  /// The kinds of device that it can run on: "gpu", "cpu" or both.
+  std::vector<std::string> devices = {"cpu"};
 };
 
 }  // namespace spillway

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "gpu/buffer.hpp"
+#include "gpu/device.hpp"
+
+namespace spillway::gpu {
+
+/// A call to a device failed.
+class device_error : public std::runtime_error {
+ public:
+  device_error(const std::string& cause, bool is_sticky)
+      : std::runtime_error(cause), sticky(is_sticky) {}
+
+  /// Nothing more will work on any GPU in this process.
+  bool sticky;
+};
+
+/// Work on neighbouring partitions of a device, done in order. One thread uses it at a time,
+/// between `enter` and `leave`. On the host, every call does its work at once on the calling
+/// thread.
+class stream {
+ public:
+  virtual ~stream() = default;
+
+  /// Makes it the calling thread's `current_stream`, and its context the current one.
+  virtual void enter() = 0;
+  virtual void leave() noexcept = 0;
+
+  /// A cudaStream_t. Null on the host.
+  [[nodiscard]] virtual void* handle() const = 0;
+  /// Zero on the host.
+  [[nodiscard]] virtual int sm_count() const = 0;
+
+  /// Follows each launch. A background stream waits here while too many are in flight, which is
+  /// what bounds the time to take its partitions back. Also restores the stream's context.
+  virtual void pace() = 0;
+  /// Waits, on an event, for all that has been put on it.
+  virtual void finish() = 0;
+
+  /// Spends what would take the whole GPU, or one core, this long. On a GPU, in short paced
+  /// kernels.
+  virtual void burn(std::chrono::nanoseconds time) = 0;
+  /// These return once the host memory may be reused or read.
+  virtual void upload(std::byte* to, const std::byte* from_host, std::size_t size) = 0;
+  virtual void download(std::byte* to_host, const std::byte* from, std::size_t size) = 0;
+  /// Within the device, or from another GPU of this process. It may return before it is done.
+  virtual void copy(std::byte* to, const std::byte* from, std::size_t size) = 0;
+};
+
+/// The stream that the calling thread has entered, if any.
+stream*& current_stream();
+
+enum class urgency { foreground, background };
+
+/// A device that this process has brought up. Its calls are safe from any thread.
+class open_device {
+ public:
+  virtual ~open_device() = default;
+
+  [[nodiscard]] virtual const device& description() const = 0;
+
+  /// The stream on `count` partitions from `first` on. It lives as long as the device.
+  virtual stream& stream_on(std::size_t first, std::size_t count, urgency priority) = 0;
+
+  /// Uninitialized, and ordered on the calling thread's current stream, if that is this device's.
+  /// It is freed likewise, and keeps the device open until then. Throws std::bad_alloc.
+  virtual buffer allocate(std::size_t size) = 0;
+  /// For use outside steps, on memory whose writers have finished. Complete when they return.
+  virtual void upload(std::byte* to, const std::byte* from_host, std::size_t size) = 0;
+  virtual void download(std::byte* to_host, const std::byte* from, std::size_t size) = 0;
+
+  /// Used by the whole device since some fixed moment. Nothing if it is not measured.
+  [[nodiscard]] virtual std::optional<double> energy_joules() const = 0;
+};
+
+/// `described` is the host or comes from `find_gpus`. Throws device_error.
+std::shared_ptr<open_device> open(const device& described);
+
+}  // namespace spillway::gpu
