@@ -12,6 +12,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 # The one library that programs and plug-ins link. Each layer adds itself to it.

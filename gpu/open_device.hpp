@@ -6,6 +6,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "gpu/buffer.hpp"
 #include "gpu/device.hpp"
@@ -75,6 +76,20 @@ class open_device {
   /// For use outside steps, on memory whose writers have finished. Complete when they return.
   virtual void upload(std::byte* to, const std::byte* from_host, std::size_t size) = 0;
   virtual void download(std::byte* to_host, const std::byte* from, std::size_t size) = 0;
+
+  /// A ticket with which one other process of this host can take a copy of `source` onto `reader`,
+  /// by CUDA IPC. The writers of `source` have finished, and it may be freed at once; this device
+  /// must stay open until the ticket is used. Nothing if `reader` cannot reach this device, or too
+  /// much is waiting to be taken: then send the bytes through host memory.
+  virtual std::optional<std::string> export_buffer(const buffer& /*source*/,
+                                                   const device& /*reader*/) {
+    return std::nullopt;
+  }
+  /// Uses up a ticket, on the device that it was made for. The copy is complete, and is as if from
+  /// `allocate`. Throws std::bad_alloc, which leaves the ticket good, or device_error.
+  virtual buffer import_buffer(std::string_view /*ticket*/, std::size_t /*size*/) {
+    throw device_error("this device shares no memory with other processes", false);
+  }
 
   /// Used by the whole device since some fixed moment. Nothing if it is not measured.
   [[nodiscard]] virtual std::optional<double> energy_joules() const = 0;
