@@ -90,8 +90,16 @@ std::vector<std::string> align(const std::vector<row>& rows, std::size_t width) 
 }
 
 std::string utilization_of(const json& report) {
+  bool on_cores = false;
+  bool on_gpus = false;
+  for (const auto& [name, stage] : stages_of(report)) {
+    on_cores = on_cores || stage->value("device", "") == "cpu";
+    on_gpus = on_gpus || stage->value("device", "") == "gpu";
+  }
+  const std::string cores = counted(report.value("cores", std::size_t{0}), "core");
+  const std::string gpus = counted(report.value("gpus", std::size_t{0}), "GPU");
   return fmt::format("{:.0f}% of {}", 100 * report.value("utilization", 0.0),
-                     counted(report.value("cores", std::size_t{0}), "core"));
+                     on_gpus ? gpus + (on_cores ? " and " + cores : "") : cores);
 }
 
 std::string headline(const json& report) {
@@ -136,10 +144,11 @@ std::string closing_table(const json& report) {
     text += fmt::format("completed:   {}\n", fmt::join(counts, ", "));
   }
   text += fmt::format("utilization: {}\n", utilization_of(report));
-  // What limited a failed run is its error.
-  if (report.contains("bottleneck") && !report.contains("error")) {
-    const json& limit = report.at("bottleneck");
-    text += fmt::format("bottleneck:  {}. {}\n", text_of(limit, "stage"), text_of(limit, "reason"));
+  if (report.contains("energy_joules")) {
+    text += fmt::format("GPU energy:  {:.0f} J\n", report.value("energy_joules", 0.0));
+  }
+  if (report.contains("bottleneck")) {
+    text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
   }
   return text;
 }

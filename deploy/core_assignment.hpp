@@ -20,6 +20,7 @@ struct core_assignment {
   /// For the user, if there were too few.
   std::optional<std::string> warning;
 
+  /// With the host's memory, and its GPUs: each goes to one node, lower ranks first.
   [[nodiscard]] cluster_shape shape() const;
 };
 

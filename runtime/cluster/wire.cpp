@@ -79,6 +79,7 @@ class encoder {
     write_all(to.initStages(from.stages.size()), from.stages);
     to.setFirstTask(from.first_task.count());
     to.setLastTask(from.last_task.count());
+    to.setEnergyJoules(from.energy_joules);
     to.setFinished(from.finished);
     to.setAtRest(from.at_rest);
     to.setMessagesSent(from.messages_sent);
@@ -95,6 +96,7 @@ class encoder {
     to.setQueued(from.queued);
     to.setBusy(from.busy.count());
     to.setBorrowed(from.borrowed.count());
+    to.setOverflowed(from.overflowed.count());
     to.setOccupied(from.occupied.count());
     write_all(to.initLatency(from.latency.buckets.size()), from.latency.buckets);
   }
@@ -249,6 +251,7 @@ class decoder {
     return {.stages = read_all<stage_progress>(from.getStages()),
             .first_task = run_time(from.getFirstTask()),
             .last_task = run_time(from.getLastTask()),
+            .energy_joules = from.getEnergyJoules(),
             .finished = from.getFinished(),
             .at_rest = from.getAtRest(),
             .messages_sent = from.getMessagesSent(),
@@ -265,6 +268,7 @@ class decoder {
             .queued = from.getQueued(),
             .busy = duration(from.getBusy()),
             .borrowed = duration(from.getBorrowed()),
+            .overflowed = duration(from.getOverflowed()),
             .occupied = duration(from.getOccupied()),
             .latency = {read_all<std::uint64_t>(from.getLatency())}};
   }

@@ -65,9 +65,9 @@ std::size_t instance_pool::starting() const {
 }
 
 bool instance_pool::all_finished() const {
-  return !instances_.empty() && std::ranges::all_of(instances_, [](const instance& each) {
-    return each.at == phase::finished;
-  });
+  return (!instances_.empty() || capacity_ == 0 || overflow_) &&
+         std::ranges::all_of(instances_,
+                             [](const instance& each) { return each.at == phase::finished; });
 }
 
 void instance_pool::begin(const stint& work) {

@@ -8,10 +8,12 @@
 
 namespace spillway {
 
-/// Where each instance of a stage on this node stands, and what its calls have been costing.
+/// Where each instance of a stage on one device stands, and what its calls have been costing.
 class instance_pool {
  public:
-  explicit instance_pool(std::size_t capacity) : capacity_(capacity) {}
+  instance_pool() = default;
+  explicit instance_pool(const seat& place)
+      : capacity_(place.instances), overflow_(place.overflow) {}
 
   /// One whose generator can go on.
   [[nodiscard]] std::optional<std::size_t> resumable(run_time now) const;
@@ -27,8 +29,10 @@ class instance_pool {
 
   [[nodiscard]] std::size_t size() const { return instances_.size(); }
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
+  [[nodiscard]] bool is_overflow() const { return overflow_; }
   [[nodiscard]] std::size_t running() const;
   [[nodiscard]] std::size_t starting() const;
+  /// One that was never started counts, unless the stage is sure to start here.
   [[nodiscard]] bool all_finished() const;
 
   /// Each is zero until it has been measured.
@@ -54,7 +58,8 @@ class instance_pool {
   template <class Predicate>
   [[nodiscard]] std::optional<std::size_t> find_free(Predicate wanted) const;
 
-  std::size_t capacity_;
+  std::size_t capacity_ = 0;
+  bool overflow_ = false;
   std::vector<instance> instances_;
   duration start_cost_{};
   duration step_cost_{};

@@ -6,6 +6,8 @@
 #include <limits>
 #include <utility>
 
+#include "runtime/pipeline/seating.hpp"
+
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
@@ -24,17 +26,8 @@ constexpr std::size_t stretched_bytes = std::size_t{1} << 30;
 /// An instance that starts faster than this is copied without a thought.
 constexpr duration quick_start = 1ms;
 
-std::size_t instances_on(const planned_stage& stage, int rank, int cores) {
-  const auto host = std::ranges::find(stage.hosts, rank);
-  if (host == stage.hosts.end()) {
-    return 0;
-  }
-  const std::size_t hosts = stage.hosts.size();
-  const std::size_t in_run = stage.instances.value_or(unlimited);
-  const auto position = static_cast<std::size_t>(host - stage.hosts.begin());
-  return std::min<std::size_t>(in_run / hosts + (position < in_run % hosts ? 1 : 0),
-                               cores / stage.width);
-}
+/// A first task goes to another kind of device, to be timed, once it has waited this long.
+constexpr duration overflow_trial = 20ms;
 
 /// How many things of this cost fit in a stint.
 std::size_t per_stint(duration cost) {
@@ -44,19 +37,51 @@ std::size_t per_stint(duration cost) {
 }  // namespace
 
 node_flow::stage_state::stage_state(const planned_stage& described, stage_id id, int rank,
-                                    int cores)
+                                    std::size_t devices)
     : planned(described),
       hosted(described.runs_on(rank)),
       groups(id),
-      instances(instances_on(described, rank, cores)),
+      instances(devices),
       published(described.outputs.size()),
-      open_inputs(described.inputs.size()) {}
+      open_inputs(described.inputs.size()) {
+  for (const seat& place : described.seats[rank]) {
+    instances[place.device] = instance_pool(place);
+  }
+}
+
+std::size_t node_flow::stage_state::capacity() const {
+  std::size_t total = 0;
+  for (const instance_pool& pool : instances) {
+    total += pool.is_overflow() ? 0 : pool.capacity();
+  }
+  return total;
+}
+
+std::size_t node_flow::stage_state::running() const {
+  std::size_t total = 0;
+  for (const instance_pool& pool : instances) {
+    total += pool.is_overflow() ? 0 : pool.running();
+  }
+  return total;
+}
+
+duration node_flow::stage_state::task_cost() const {
+  duration highest{};
+  for (const instance_pool& pool : instances) {
+    highest = std::max(highest, pool.is_overflow() ? 0ns : pool.task_cost());
+  }
+  return highest;
+}
+
+bool node_flow::stage_state::instances_have_finished() const {
+  return std::ranges::all_of(instances, &instance_pool::all_finished);
+}
 
 node_flow::node_flow(const plan& planned, int rank)
     : plan_(planned), rank_(rank), links_(planned, rank), unfinished_(planned.stages.size()) {
   stages_.reserve(planned.stages.size());
   for (stage_id id = 0; id < planned.stages.size(); ++id) {
-    stages_.emplace_back(planned.stages[id], id, rank, planned.cluster.cores[rank]);
+    stages_.emplace_back(planned.stages[id], id, rank, planned.cluster.devices(rank));
     for (const stage_id input : planned.stages[id].inputs) {
       stages_[input].consumers.push_back(id);
     }
@@ -97,20 +122,21 @@ bool node_flow::input_has_ended(const stage_state& stage) const {
          stage.groups.is_empty();
 }
 
-std::optional<node_flow::next_call> node_flow::next(stage_id id, run_time now) const {
+std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id device,
+                                                    run_time now) const {
   const stage_state& stage = stages_[id];
-  if (!stage.hosted || stage.finished || failure_) {
+  const instance_pool& pool = stage.instances[device];
+  if (pool.capacity() == 0 || stage.finished || failure_) {
     return std::nullopt;
   }
-  const instance_pool& pool = stage.instances;
-  if (pool.size() == 0) {
-    return next_call{stint::call::start};
+  if (pool.size() == 0 && !pool.is_overflow()) {
+    return next_call{stint::call::start, device};
   }
   if (blocked_by(id) || missing_leader(stage) != nullptr) {
     return std::nullopt;
   }
   const auto call = [&](stint::call what, std::size_t instance) {
-    return next_call{what, instance, std::min(now, pool.free_since(instance))};
+    return next_call{what, device, instance, std::min(now, pool.free_since(instance))};
   };
   if (stage.planned.kind.is_source && draining_ && pool.interruptible()) {
     return call(stint::call::finish, 0);
@@ -119,7 +145,7 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, run_time now) c
     return call(stint::call::resume, *instance);
   }
   if (!stage.planned.kind.is_source && !input_has_ended(stage)) {
-    return next_for_input(stage, now);
+    return next_for_input(stage, device, now);
   }
   if (const auto instance = pool.idle()) {
     const bool produces = stage.planned.kind.is_source && !stage.producing && !draining_;
@@ -129,16 +155,20 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, run_time now) c
 }
 
 std::optional<node_flow::next_call> node_flow::next_for_input(const stage_state& stage,
+                                                              device_id device,
                                                               run_time now) const {
-  const instance_pool& pool = stage.instances;
+  const instance_pool& pool = stage.instances[device];
   const bool gathers = stage.planned.gather.has_value();
   const std::size_t waiting = gathers ? stage.groups.ready() : stage.queue.size().tasks;
   if (waiting == 0) {
     return std::nullopt;
   }
   const run_time since = (gathers ? stage.groups.front().back() : stage.queue.front()).queued_at;
+  if (pool.is_overflow() && !overflow_pays(stage, device, waiting, now - since)) {
+    return std::nullopt;
+  }
   if (const auto instance = pool.idle()) {
-    return next_call{stint::call::step, *instance, since};
+    return next_call{stint::call::step, device, *instance, since};
   }
   if (pool.size() == pool.capacity() || waiting <= pool.starting() * stage.planned.batch) {
     return std::nullopt;
@@ -146,25 +176,48 @@ std::optional<node_flow::next_call> node_flow::next_for_input(const stage_state&
   // Another copy pays once the waiting, past or foreseen, costs as much as starting it.
   const duration waiting_cost =
       std::max({now - since, pool.task_cost() * static_cast<duration::rep>(waiting), quick_start});
-  if (stage.queue.is_full() || (pool.start_cost() > 0ns && pool.start_cost() <= waiting_cost)) {
-    return next_call{stint::call::start, pool.size(), since};
+  if (pool.size() == 0 || stage.queue.is_full() ||
+      (pool.start_cost() > 0ns && pool.start_cost() <= waiting_cost)) {
+    return next_call{stint::call::start, device, pool.size(), since};
   }
   return std::nullopt;
+}
+
+// Whether the other kind of device would be done with a task before the preferred one got to the
+// end of the queue.
+bool node_flow::overflow_pays(const stage_state& stage, device_id device, std::size_t waiting,
+                              duration waited) {
+  const duration cost = stage.instances[device].task_cost();
+  if (cost == 0ns) {
+    return stage.instances[device].running() == 0 && waited >= overflow_trial;
+  }
+  const auto lanes = static_cast<double>(std::max<std::size_t>(stage.running(), 1));
+  return cost < scaled(stage.task_cost(), static_cast<double>(waiting) / lanes) || cost < waited;
+}
+
+run_time node_flow::next_wake(stage_id id, run_time now) const {
+  run_time first = never;
+  for (const instance_pool& pool : stages_[id].instances) {
+    first = std::min(first, pool.next_wake(now));
+  }
+  return first;
 }
 
 void node_flow::begin(stage_id id, next_call chosen, run_time now, stint& work) {
   stage_state& stage = stages_[id];
   work.stage = id;
+  work.device = chosen.device;
   work.instance = chosen.instance;
   work.begins_with = chosen.call;
-  work.width = stage.planned.width;
+  work.width =
+      chosen.device == host_device_id ? seat_on(stage.planned, rank_, chosen.device)->width : 1;
   work.recalled = false;
   work.outcome = {.began = now, .ended = now};
   for (const followed_output& leader : stage.planned.follows) {
     work.leaders.push_back(stages_[leader.stage].published[leader.output]);
   }
   size_stint(stage, work);
-  stage.instances.begin(work);
+  stage.instances[work.device].begin(work);
   stage.producing = stage.producing || chosen.call == stint::call::produce;
   if (chosen.call == stint::call::step) {
     take_inputs(id, work);
@@ -179,10 +232,10 @@ void node_flow::size_stint(const stage_state& stage, stint& work) const {
     const queue_size free = stages_[consumer].queue.room();
     room = {std::min(room.tasks, free.tasks), std::min(room.bytes, free.bytes)};
   }
-  const std::size_t claimants = stage.instances.running() + 1;
+  const std::size_t claimants = stage.running() + 1;
   work.room_tasks = std::max<std::size_t>(room.tasks / claimants, 1);
   work.room_bytes = std::max<std::size_t>(room.bytes / claimants, 1);
-  work.most_steps = per_stint(stage.instances.step_cost());
+  work.most_steps = per_stint(stage.instances[work.device].step_cost());
 }
 
 void node_flow::take_inputs(stage_id id, stint& work) {
@@ -193,7 +246,8 @@ void node_flow::take_inputs(stage_id id, stint& work) {
     return;
   }
   work.batch = stage.planned.batch;
-  const std::size_t cheap = std::min(per_stint(stage.instances.task_cost()), work.room_tasks);
+  const std::size_t cheap =
+      std::min(per_stint(stage.instances[work.device].task_cost()), work.room_tasks);
   const std::size_t wanted = std::max(work.batch, cheap - cheap % work.batch);
   while (work.inputs.size() < wanted && stage.queue.size().tasks > 0) {
     const parcel& taken = work.inputs.emplace_back(pop(id));
@@ -251,6 +305,7 @@ void node_flow::absorb(stint& work, run_time now) {
 
   stage_progress& done = progress_.stages[work.stage];
   done.completed += results.latencies.size();
+  done.spilled += stage.instances[work.device].is_overflow() ? results.latencies.size() : 0;
   done.emitted += std::exchange(results.emitted, 0);
   for (const duration latency : results.latencies) {
     done.latency.record(latency);
@@ -274,8 +329,9 @@ void node_flow::settle(stint& work, occupancy held, run_time now) {
   const stint::ending& outcome = work.outcome;
   absorb(work, now);
   // The one leaves out the wait for a lane to wake, and the other the time spent parked.
-  stages_[work.stage].instances.end(work, std::min(outcome.ended - outcome.began, held.total));
-  account(work.stage, outcome.busy, held);
+  stages_[work.stage].instances[work.device].end(
+      work, std::min(outcome.ended - outcome.began, held.total));
+  account(work, held);
   if (work.begins_with != stint::call::start) {
     // A source that has only been waiting for its first task has not begun the run.
     if (outcome.completed > 0 || stages_[work.stage].planned.takes_partition()) {
@@ -293,10 +349,15 @@ void node_flow::settle(stint& work, occupancy held, run_time now) {
   propagate();
 }
 
-void node_flow::account(stage_id id, duration busy, occupancy held) {
-  stage_progress& done = progress_.stages[id];
+void node_flow::account(const stint& work, occupancy held) {
+  stage_progress& done = progress_.stages[work.stage];
+  const duration busy = work.outcome.busy;
   done.busy += busy;
-  done.occupied += held.total;
+  if (stages_[work.stage].instances[work.device].is_overflow()) {
+    done.overflowed += busy;
+  } else {
+    done.occupied += held.total;
+  }
   if (held.borrowed > 0ns) {
     done.borrowed += scaled(busy, to_seconds(held.borrowed) / to_seconds(held.total));
   }
@@ -346,17 +407,16 @@ bool node_flow::exchange(run_time now) {
   bool moved = false;
   for (const stage_id id : std::exchange(awaiting_exchange_, {})) {
     stage_state& stage = stages_[id];
-    const instance_pool& pool = stage.instances;
     stage.awaits_exchange = false;
     const bool may_spill =
         stage.planned.hosts.size() > 1 && !blocked_by(id) && missing_leader(stage) == nullptr;
     if (stage.hosted
-            ? may_spill && links_.spill(id, stage.queue, {pool.task_cost(), pool.running()}, now)
+            ? may_spill && links_.spill(id, stage.queue, {stage.task_cost(), stage.running()}, now)
             : links_.route(id, stage.queue)) {
       moved = true;
       changed(id);
     }
-    links_.pay(id, stage.queue.movable(), pool.task_cost());
+    links_.pay(id, stage.queue.movable(), stage.task_cost());
   }
   propagate();
   return moved;
@@ -386,8 +446,8 @@ queue_size node_flow::limit_for(stage_id id) const {
   if (planned.queue_tasks || planned.queue_bytes) {
     return {planned.queue_tasks.value_or(unlimited), planned.queue_bytes.value_or(unlimited)};
   }
-  const duration cost = stage.hosted ? stage.instances.task_cost() : links_.remote_cost(id);
-  const std::size_t copies = std::max<std::size_t>(stage.instances.capacity(), 1);
+  const duration cost = stage.hosted ? stage.task_cost() : links_.remote_cost(id);
+  const std::size_t copies = std::max<std::size_t>(stage.capacity(), 1);
   const std::size_t by_cost = cost > 0ns ? copies * (queued_work / cost) : 0;
   return {std::max({fewest_queued, 2 * copies * planned.batch, std::min(by_cost, most_queued)}),
           most_queued_bytes};
@@ -403,7 +463,7 @@ void node_flow::propagate() {
     const queue_size limit = limit_for(id);
     stage.queue.set_limit(limit);
     while (stage.planned.gather && stage.hosted && stage.queue.size().tasks > 0 &&
-           stage.groups.ready() < stage.instances.capacity()) {
+           stage.groups.ready() < stage.capacity()) {
       stage.groups.add(pop(id));
       stage.queue.set_limit(limit);
     }
@@ -414,7 +474,7 @@ void node_flow::propagate() {
       stage.drained = true;
       links_.announce_drained(id);
     }
-    if (stage.drained && !stage.finished && (!stage.hosted || stage.instances.all_finished())) {
+    if (stage.drained && !stage.finished && stage.instances_have_finished()) {
       finish(id);
     }
   }
@@ -430,7 +490,13 @@ void node_flow::finish(stage_id id) {
   }
   for (std::size_t output = 0; stage.hosted && output < stage.published.size(); ++output) {
     const planned_output& planned = stage.planned.outputs[output];
-    if (!planned.followers.empty() && stage.published[output].version == 0) {
+    if (planned.followers.empty() || stage.published[output].version > 0) {
+      continue;
+    }
+    if (draining_) {
+      fail(fmt::format(R"(the run was interrupted before "{}" had emitted what "{}" follows)",
+                       stage.planned.name, plan_.stages[planned.followers.front()].name));
+    } else {
       fail(fmt::format(R"(stage "{}" follows "{}{}{}", which ended without emitting anything)",
                        plan_.stages[planned.followers.front()].name, stage.planned.name,
                        planned.name.empty() ? "" : ".", planned.name));
@@ -467,8 +533,10 @@ node_progress node_flow::progress(run_time now) const {
   for (stage_id id = 0; id < stages_.size(); ++id) {
     const stage_state& stage = stages_[id];
     result.stages[id].queued = stage.queue.size().tasks + stage.queue.held();
-    result.at_rest = result.at_rest && stage.instances.running() == 0 && !next(id, now) &&
-                     stage.instances.next_wake(now) == never;
+    for (device_id device = 0; device < stage.instances.size(); ++device) {
+      result.at_rest = result.at_rest && stage.instances[device].running() == 0 &&
+                       !next(id, device, now) && next_wake(id, now) == never;
+    }
   }
   for (stage_id id = 0; result.at_rest && id < stages_.size(); ++id) {
     if (auto wait = describe_wait(id)) {

@@ -14,7 +14,7 @@
 
 namespace spillway {
 
-/// The time for which a stint held partitions.
+/// The device time for which a stint held partitions.
 struct occupancy {
   duration total{};
   duration borrowed{};
@@ -29,19 +29,20 @@ class node_flow {
 
   struct next_call {
     stint::call call = stint::call::start;
+    device_id device = host_device_id;
     std::size_t instance = 0;
     /// Since when this work has waited.
     run_time since{};
   };
-  /// What the stage would do if it had a lane.
-  [[nodiscard]] std::optional<next_call> next(stage_id id, run_time now) const;
+  /// What the stage would do if it had a lane on the device.
+  [[nodiscard]] std::optional<next_call> next(stage_id id, device_id device, run_time now) const;
   /// Fills `work` with what `next` gave.
   void begin(stage_id id, next_call chosen, run_time now, stint& work);
   /// Takes in what a running stint has done, and takes back what it has not begun.
   void recall(stint& work, run_time now);
   void settle(stint& work, occupancy held, run_time now);
   /// Counts the time of a lane that helped with another's step.
-  void account(stage_id id, duration busy, occupancy held);
+  void account(const stint& work, occupancy held);
 
   void receive(int peer, flow_message message, run_time now);
   /// Decides what to send to peers, once the lanes have taken what they can. True if tasks left, so
@@ -54,7 +55,11 @@ class node_flow {
   /// Ends the sources.
   void drain() { draining_ = true; }
 
-  [[nodiscard]] const instance_pool& instances(stage_id id) const { return stages_[id].instances; }
+  [[nodiscard]] const instance_pool& instances(stage_id id, device_id device) const {
+    return stages_[id].instances[device];
+  }
+  /// When the first of the stage's sleeping generators wakes, after `now`.
+  [[nodiscard]] run_time next_wake(stage_id id, run_time now) const;
   [[nodiscard]] const task_queue& queue(stage_id id) const { return stages_[id].queue; }
   [[nodiscard]] bool is_finished(stage_id id) const { return stages_[id].finished; }
   [[nodiscard]] bool all_finished() const { return unfinished_ == 0; }
@@ -64,13 +69,21 @@ class node_flow {
 
  private:
   struct stage_state {
-    stage_state(const planned_stage& described, stage_id id, int rank, int cores);
+    stage_state(const planned_stage& described, stage_id id, int rank, std::size_t devices);
+
+    /// The instances on the kind of device that it prefers: how many could run, how many do, and
+    /// what a task costs there.
+    [[nodiscard]] std::size_t capacity() const;
+    [[nodiscard]] std::size_t running() const;
+    [[nodiscard]] duration task_cost() const;
+    [[nodiscard]] bool instances_have_finished() const;
 
     const planned_stage& planned;
     bool hosted;
     task_queue queue;
     gather_buffer groups;
-    instance_pool instances;
+    /// By device.
+    std::vector<instance_pool> instances;
     /// By output.
     std::vector<versioned_task> published;
     /// The stages that take its tasks, from any output.
@@ -93,8 +106,10 @@ class node_flow {
   [[nodiscard]] const followed_output* missing_leader(const stage_state& stage) const;
   [[nodiscard]] bool is_stretching(const stage_state& stage) const;
   [[nodiscard]] bool input_has_ended(const stage_state& stage) const;
-  [[nodiscard]] std::optional<next_call> next_for_input(const stage_state& stage,
+  [[nodiscard]] std::optional<next_call> next_for_input(const stage_state& stage, device_id device,
                                                         run_time now) const;
+  [[nodiscard]] static bool overflow_pays(const stage_state& stage, device_id device,
+                                          std::size_t waiting, duration waited);
   [[nodiscard]] queue_size limit_for(stage_id id) const;
   [[nodiscard]] std::optional<std::string> describe_wait(stage_id id) const;
 

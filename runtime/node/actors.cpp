@@ -56,7 +56,7 @@ struct node_actors::cast {
 
   template <class Behaviour>
   caf::actor spawn(Behaviour behaviour);
-  caf::behavior partition(std::size_t number);
+  caf::behavior partition(device_id device, std::size_t number);
   caf::behavior schedule(caf::event_based_actor* self);
   caf::behavior front(int peer);
   caf::behavior take_part(caf::event_based_actor* self);
@@ -73,14 +73,15 @@ struct node_actors::cast {
   engine& work;
   outside world;
   /// Each is touched by its own actor alone.
-  std::unique_ptr<policy> rules;
+  std::vector<std::unique_ptr<policy>> rules;
   coordinator run_state;
   std::atomic<bool> ended = false;
 
   configuration config;
   caf::actor_system system{config};
   std::vector<caf::actor> everyone;
-  std::vector<caf::actor> partitions;
+  /// By device, then by number.
+  std::vector<std::vector<caf::actor>> partitions;
   std::vector<caf::actor> peers;
   caf::actor scheduler;
   caf::actor member;
@@ -93,10 +94,14 @@ node_actors::cast::cast(const plan& planned_run, const node_settings& own, engin
       settings(own),
       work(lanes),
       world(std::move(beyond)),
-      rules(make_policy(planned, settings.rank)),
+
       run_state(planned.nodes()) {
-  for (std::size_t number = 0; number < settings.cores.size(); ++number) {
-    partitions.push_back(spawn([this, number](auto*) { return partition(number); }));
+  for (device_id device = 0; device < planned.cluster.devices(settings.rank); ++device) {
+    rules.push_back(make_policy(planned, settings.rank, device));
+    auto& owners = partitions.emplace_back();
+    for (int number = 0; number < planned.cluster.partitions(settings.rank, device); ++number) {
+      owners.push_back(spawn([this, device, number](auto*) { return partition(device, number); }));
+    }
   }
   for (int peer = 0; peer < planned.nodes(); ++peer) {
     peers.push_back(peer == settings.rank ? caf::actor()
@@ -140,21 +145,23 @@ caf::actor node_actors::cast::spawn(Behaviour behaviour) {
       system.spawn([begin](caf::event_based_actor* self) { return begin(self); }));
 }
 
-caf::behavior node_actors::cast::partition(std::size_t number) {
-  return {[this, number, current = std::make_shared<lease>()](const lease& proposed) {
+caf::behavior node_actors::cast::partition(device_id device, std::size_t number) {
+  return {[this, device, number, current = std::make_shared<lease>()](const lease& proposed) {
     if (proposed != *current) {
       *current = proposed;
-      work.install(number, proposed);
+      work.install(device, number, proposed);
     }
   }};
 }
 
 caf::behavior node_actors::cast::schedule(caf::event_based_actor* self) {
   return {[this, self](tick_atom) {
-    const auto [load, active] = work.review();
-    std::vector<lease> leases = rules->decide(load);
-    for (std::size_t number = 0; number < leases.size(); ++number) {
-      self->send(partitions[number], std::move(leases[number]));
+    const auto [loads, active] = work.review();
+    for (device_id device = 0; device < loads.size(); ++device) {
+      std::vector<lease> leases = rules[device]->decide(loads[device]);
+      for (std::size_t number = 0; number < leases.size(); ++number) {
+        self->send(partitions[device][number], std::move(leases[number]));
+      }
     }
     if (active) {
       self->delayed_send(self, policy_interval, tick_atom::value);

@@ -5,7 +5,8 @@
 #include <utility>
 
 #include "gpu/host/thread_tuning.hpp"
-#include "runtime/node/host_lane.hpp"
+#include "runtime/node/lane_thread.hpp"
+#include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
 namespace {
@@ -21,13 +22,25 @@ std::unique_lock<std::mutex> acquire(std::mutex& mutex) {
   return std::unique_lock(mutex);
 }
 
+std::vector<std::shared_ptr<gpu::open_device>> open_devices(const plan& planned, int rank) {
+  std::vector devices{gpu::open({})};
+  for (device_id device = 1; device < planned.cluster.devices(rank); ++device) {
+    const bool used = std::ranges::any_of(planned.stages, [&](const planned_stage& stage) {
+      return seat_on(stage, rank, device) != nullptr;
+    });
+    devices.push_back(used ? gpu::open(planned.cluster.gpu(rank, device)) : nullptr);
+  }
+  return devices;
+}
+
 }  // namespace
 
 engine::engine(const plan& planned, const node_settings& settings, listener on)
     : plan_(planned),
       settings_(settings),
       on_(std::move(on)),
-      devices_{gpu::open({})},
+      devices_(open_devices(planned, settings.rank)),
+      energy_before_(energy_joules()),
       flow_(planned, settings.rank),
       dispatcher_(planned, settings.rank, flow_),
       instances_(planned.stages.size()) {
@@ -36,13 +49,17 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
     dispatcher_.forbid_background();
   }
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
-    for (std::size_t number = 0; number < flow_.instances(stage).capacity(); ++number) {
-      instances_[stage].push_back(
-          std::make_unique<stage_instance>(planned, stage, settings.rank, number, devices_[0]));
+    instances_[stage].resize(devices_.size());
+    std::size_t number = 0;
+    for (const seat& place : planned.stages[stage].seats[settings.rank]) {
+      while (instances_[stage][place.device].size() < place.instances) {
+        instances_[stage][place.device].push_back(std::make_unique<stage_instance>(
+            planned, stage, settings.rank, number++, devices_[place.device]));
+      }
     }
   }
   for (lane_id lane = 0; lane < dispatcher_.lanes(); ++lane) {
-    lanes_.push_back(std::make_unique<host_lane>(*this, lane));
+    lanes_.push_back(std::make_unique<lane_thread>(*this, lane));
   }
   alarm_ = std::thread([this] { keep_alarm(); });
 }
@@ -114,8 +131,9 @@ void engine::begin(std::chrono::system_clock::time_point origin) {
   apply(std::nullopt, [&](run_time) { running_ = active_since_review_ = true; });
 }
 
-void engine::install(std::size_t partition, lease granted) {
-  apply(std::nullopt, [&](run_time) { dispatcher_.install(partition, std::move(granted)); });
+void engine::install(device_id device, std::size_t partition, lease granted) {
+  apply(std::nullopt,
+        [&](run_time) { dispatcher_.install(device, partition, std::move(granted)); });
 }
 
 void engine::receive(int peer, flow_message message) {
@@ -142,15 +160,28 @@ engine::review_result engine::review() {
   apply(std::nullopt, [&](run_time now) {
     result.active = dispatcher_.review(now);
     result.active = (std::exchange(active_since_review_, false) || result.active) && !halted_;
-    result.load = dispatcher_.load(now);
+    for (device_id device = 0; device < devices_.size(); ++device) {
+      result.loads.push_back(dispatcher_.load(device, now));
+    }
     under_review_ = result.active;
   });
   return result;
 }
 
+double engine::energy_joules() const {
+  double total = 0;
+  for (const auto& device : devices_) {
+    total += device ? device->energy_joules().value_or(0) : 0;
+  }
+  return total;
+}
+
 node_progress engine::progress() {
+  const double energy = energy_joules() - energy_before_;
   const std::scoped_lock lock(mutex_);
-  return flow_.progress(now());
+  node_progress result = flow_.progress(now());
+  result.energy_joules = energy;
+  return result;
 }
 
 void engine::keep_alarm() {
@@ -164,7 +195,7 @@ void engine::keep_alarm() {
       run_time next = never;
       for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
         if (plan_.stages[stage].takes_partition()) {
-          next = std::min(next, flow_.instances(stage).next_wake(now));
+          next = std::min(next, flow_.next_wake(stage, now));
         }
       }
       alarm_at_ = next;
@@ -174,12 +205,12 @@ void engine::keep_alarm() {
 }
 
 stage_instance& engine::instance_for(const stint& work) {
-  return *instances_[work.stage][work.instance];
+  return *instances_[work.stage][work.device][work.instance];
 }
 
 run_time engine::next_wake(lane_id lane, run_time now) const {
   const auto stage = dispatcher_.waiting_stage(lane);
-  return stage ? flow_.instances(*stage).next_wake(now) : never;
+  return stage ? flow_.next_wake(*stage, now) : never;
 }
 
 run_time engine::complete(lane_id lane) {

@@ -15,7 +15,7 @@
 
 namespace spillway {
 
-class host_lane;
+class lane_thread;
 
 /// The live half of a node: the flow and the dispatcher under one lock, the clock, and the lanes'
 /// threads. Whoever brings an event also hands out the work that it makes possible, so a step costs
@@ -41,14 +41,15 @@ class engine {
 
   /// Nothing runs before this.
   void begin(std::chrono::system_clock::time_point origin);
-  void install(std::size_t partition, lease granted);
+  void install(device_id device, std::size_t partition, lease granted);
   void receive(int peer, flow_message message);
   void drain();
   /// No step begins and the listener hears nothing after this returns.
   void halt();
 
   struct review_result {
-    node_load load;
+    /// By device.
+    std::vector<device_load> loads;
     /// If not, there is no need to review until `became_active`.
     bool active = false;
   };
@@ -57,7 +58,7 @@ class engine {
   node_progress progress();
 
  private:
-  friend class host_lane;
+  friend class lane_thread;
   using clock = std::chrono::steady_clock;
 
   /// Applies `change` under the lock, then starts whatever can start.
@@ -67,6 +68,7 @@ class engine {
                 std::vector<dispatcher::order>& orders);
   [[nodiscard]] run_time now() const;
   [[nodiscard]] clock::time_point when(run_time time) const;
+  [[nodiscard]] double energy_joules() const;
   void keep_alarm();
 
   // For lanes.
@@ -85,8 +87,10 @@ class engine {
   listener on_;
   std::atomic<clock::time_point> origin_ = clock::time_point::max();
 
-  /// By device_id.
+  /// By device_id. Null for a GPU that no stage uses.
   std::vector<std::shared_ptr<gpu::open_device>> devices_;
+
+  double energy_before_ = 0;
 
   std::mutex mutex_;
   node_flow flow_;
@@ -97,9 +101,9 @@ class engine {
   bool under_review_ = false;
   bool active_since_review_ = false;
 
-  /// By stage, then by number. Each is touched only by the lane that has its stint.
-  std::vector<std::vector<std::unique_ptr<stage_instance>>> instances_;
-  std::vector<std::unique_ptr<host_lane>> lanes_;
+  /// By stage and device, then by number. Each is touched only by the lane that has its stint.
+  std::vector<std::vector<std::vector<std::unique_ptr<stage_instance>>>> instances_;
+  std::vector<std::unique_ptr<lane_thread>> lanes_;
 
   /// Wakes the generators that sleep on partitions.
   std::atomic<run_time> alarm_at_ = never;

@@ -15,9 +15,14 @@ struct bottleneck {
   std::string reason;
 };
 
+struct device_counts {
+  int cores = 0;
+  int gpus = 0;
+};
+
 /// `totals` is by stage, over all nodes. Nothing if no task ran.
 std::optional<bottleneck> find_bottleneck(const plan& planned,
-                                          const std::vector<stage_progress>& totals, int cores,
-                                          duration span);
+                                          const std::vector<stage_progress>& totals,
+                                          device_counts devices, duration span);
 
 }  // namespace spillway

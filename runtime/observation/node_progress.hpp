@@ -22,6 +22,8 @@ struct stage_progress {
   /// Device time spent in steps.
   duration busy{};
   duration borrowed{};
+  /// The part of `busy` spent on a kind of device that the stage does not prefer.
+  duration overflowed{};
   /// Time for which steps held a lane, computing or not.
   duration occupied{};
   latency_histogram latency;
@@ -31,6 +33,8 @@ struct node_progress {
   std::vector<stage_progress> stages;
   run_time first_task = never;
   run_time last_task{};
+  /// What its GPUs have used since the run began. Zero if that is not measured.
+  double energy_joules = 0;
   /// Every stage has ended here.
   bool finished = false;
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/observation/bottleneck.hpp"
+#include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
 namespace {
@@ -27,6 +28,27 @@ void add(stage_progress& total, const stage_progress& part) {
   total.latency.merge(part.latency);
 }
 
+device_counts count_devices(const plan& planned, int cores) {
+  device_counts counts{.cores = cores};
+  for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
+    counts.gpus += static_cast<int>(on_node.size());
+  }
+  return counts;
+}
+
+/// The devices of the kinds that stages prefer.
+int capacity_of(const plan& planned, device_counts counts) {
+  const auto is_preferred = [&](gpu::device_kind kind) {
+    return std::ranges::any_of(planned.stages, [&](const planned_stage& stage) {
+      return stage.takes_partition() && kind_of(stage) == kind;
+    });
+  };
+  if (!is_preferred(gpu::device_kind::gpu)) {
+    return counts.cores;
+  }
+  return counts.gpus + (is_preferred(gpu::device_kind::cpu) ? counts.cores : 0);
+}
+
 json stage_report(const planned_stage& stage, const stage_progress& total) {
   const auto milliseconds = [&](double fraction) {
     return rounded(1000 * to_seconds(total.latency.quantile(fraction)));
@@ -40,6 +62,9 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
                  {"busy_seconds", rounded(to_seconds(total.busy))},
                  {"borrowed_seconds", rounded(to_seconds(total.borrowed))},
                  {"latency_ms", {{"p50", milliseconds(0.5)}, {"p99", milliseconds(0.99)}}}};
+  if (stage.takes_partition()) {
+    report["device"] = kind_of(stage) == gpu::device_kind::gpu ? "gpu" : "cpu";
+  }
   if (stage.deadline) {
     report["late"] = total.late;
   }
@@ -50,12 +75,12 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
 
 json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
                  run_status status, const std::string& error) {
+  const device_counts devices = count_devices(planned, cores_in_run);
   constexpr std::array status_names{"running", "done", "interrupted", "failed"};
-  json report = {{"format", report_format},
-                 {"pipeline", planned.name},
-                 {"policy", planned.policy},
-                 {"status", status_names[static_cast<std::size_t>(status)]},
-                 {"cores", cores_in_run}};
+  json report = {
+      {"format", report_format},  {"pipeline", planned.name},
+      {"policy", planned.policy}, {"status", status_names[static_cast<std::size_t>(status)]},
+      {"cores", cores_in_run},    {"gpus", devices.gpus}};
   if (status == run_status::failed) {
     report["error"] = error;
   }
@@ -71,7 +96,7 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
       add(totals[id], part);
       if (planned.stages[id].takes_partition()) {
         completed += part.completed;
-        busy += part.busy;
+        busy += part.busy - part.overflowed;
       }
       first = std::min(first, nodes[rank].first_task);
       last = std::max(last, nodes[rank].last_task);
@@ -83,12 +108,22 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     report["stages"][planned.stages[id].name] = stage_report(planned.stages[id], totals[id]);
   }
 
+  double energy = 0;
+  for (const node_progress& node : nodes) {
+    energy += node.energy_joules;
+  }
+  if (energy > 0) {
+    report["energy_joules"] = rounded(energy);
+  }
+
   const duration span = first < last ? last - first : duration();
   report["seconds"] = rounded(to_seconds(span));
   // Starting a stage is busy time too, and may come before the first task.
   report["utilization"] =
-      first < last ? rounded(std::min(to_seconds(busy) / to_seconds(span) / cores_in_run, 1.0)) : 0;
-  const auto limit = find_bottleneck(planned, totals, cores_in_run, span);
+      first < last ? rounded(std::min(
+                         to_seconds(busy) / to_seconds(span) / capacity_of(planned, devices), 1.0))
+                   : 0;
+  const auto limit = find_bottleneck(planned, totals, devices, span);
   if (limit && status != run_status::failed) {
     report["bottleneck"] = {{"stage", planned.stages[limit->stage].name},
                             {"reason", limit->reason}};

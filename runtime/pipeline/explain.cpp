@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "runtime/pipeline/planner.hpp"
+#include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
 namespace {
@@ -65,19 +66,24 @@ std::string queue_of(const planned_stage& stage) {
   return stage.kind.is_source ? "-" : "auto";
 }
 
+bool prefers_gpu(const planned_stage& stage) { return kind_of(stage) == gpu::device_kind::gpu; }
+
 row row_of(const planned_stage& stage, std::string edges) {
   const double cores = std::reduce(stage.guaranteed.begin(), stage.guaranteed.end());
   const std::string batch = stage.gather ? "group" : fmt::to_string(stage.batch);
-  return {stage.name,
-          stage.uses.empty() ? "(program)" : stage.uses,
-          std::move(edges),
-          rank_list(stage.hosts),
-          stage.takes_partition() ? fmt::format("{:.{}f}", cores, cores < 0.01 ? 4 : 2) : "-",
-          stage.kind.is_source ? "-" : batch,
-          queue_of(stage),
-          stage.deadline ? in_units(static_cast<double>(stage.deadline->count()), 1000,
-                                    {"ns", "us", "ms", "s"})
-                         : "-"};
+  return {
+      stage.name,
+      stage.uses.empty() ? "(program)" : stage.uses,
+      std::move(edges),
+      rank_list(stage.hosts),
+      stage.takes_partition()
+          ? fmt::format("{:.{}f}{}", cores, cores < 0.01 ? 4 : 2, prefers_gpu(stage) ? " GPU" : "")
+          : "-",
+      stage.kind.is_source ? "-" : batch,
+      queue_of(stage),
+      stage.deadline
+          ? in_units(static_cast<double>(stage.deadline->count()), 1000, {"ns", "us", "ms", "s"})
+          : "-"};
 }
 
 std::string table_of(const std::vector<row>& rows) {
@@ -115,7 +121,12 @@ std::string notes_on(const planned_stage& stage) {
     notes += fmt::format("\"{}\" takes one task a step, so its batch stays 1.\n", stage.name);
   }
   if (stage.width > 1) {
-    notes += fmt::format("\"{}\" needs {} cores for each step.\n", stage.name, stage.width);
+    notes += fmt::format("\"{}\" needs {} {} for each step.\n", stage.name, stage.width,
+                         prefers_gpu(stage) ? "partitions of a GPU" : "cores");
+  }
+  if (stage.seats[stage.hosts.front()].back().overflow) {
+    notes += fmt::format("\"{}\" overflows to the {} when that is quicker than waiting.\n",
+                         stage.name, prefers_gpu(stage) ? "cores" : "GPUs");
   }
   if (stage.queue_stretches) {
     notes += fmt::format(
@@ -142,11 +153,20 @@ std::string explain(const plan& planned) {
                           [](const auto& stage) { return queue_of(stage) == "auto"; })) {
     notes += "An automatic queue holds about 100 ms of work: 16 to 1,024 tasks, at most 64 MiB.\n";
   }
+  std::size_t gpus = 0;
+  for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
+    gpus += on_node.size();
+  }
+  const std::string and_gpus =
+      gpus == 0 ? "" : fmt::format(" and {} GPU{}", gpus, gpus == 1 ? "" : "s");
+  if (gpus > 0) {
+    rows.front()[4] = "guaranteed";
+  }
   const int cores = std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end());
-  return fmt::format("Pipeline \"{}\" on {} node{} with {} core{}{}\n\n{}\nPolicy {}: {}.\n{}",
+  return fmt::format("Pipeline \"{}\" on {} node{} with {} core{}{}{}\n\n{}\nPolicy {}: {}.\n{}",
                      planned.name, planned.nodes(), planned.nodes() == 1 ? "" : "s", cores,
-                     cores == 1 ? "" : "s", planned.nodes() == 1 ? "" : " in all", table_of(rows),
-                     planned.policy, policy_in_words(planned.policy), notes);
+                     cores == 1 ? "" : "s", and_gpus, planned.nodes() == 1 ? "" : " in all",
+                     table_of(rows), planned.policy, policy_in_words(planned.policy), notes);
 }
 
 }  // namespace spillway

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <numeric>
 
 namespace spillway {
@@ -13,26 +14,73 @@ std::string counted(std::size_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
-void check_devices(const stage_entry& stage, const cluster_shape& cluster) {
+bool has_gpu(const cluster_shape& cluster, int rank) { return cluster.devices(rank) > 1; }
+
+/// The kinds that the stage names and supports, or by default all that it supports, GPU first.
+std::vector<std::string> wanted_kinds(const stage_entry& stage) {
   const auto devices = stage.find("devices");
   if (!devices) {
-    return;
+    return {"gpu", "cpu"};
   }
   if (devices->items().empty()) {
     devices->must_be(R"(a list of kinds, like ["gpu", "cpu"])");
   }
-  bool accepts_cpu = false;
-  for (const setting_reader& kind : devices->items()) {
-    accepts_cpu |= kind.one_of({"cpu", "gpu"}) == "cpu";
+  std::vector<std::string> kinds;
+  for (const setting_reader& item : devices->items()) {
+    if (const std::string kind = item.one_of({"cpu", "gpu"});
+        std::ranges::count(kinds, kind) == 0) {
+      kinds.push_back(kind);
+    }
   }
-  if (!accepts_cpu) {
-    stage.refuse(
-        "devices",
-        fmt::format("it needs a GPU, but the run has {} on {} and no GPU: this version "
-                    "has no GPU back end. Add \"cpu\" to its devices.",
-                    counted(std::reduce(cluster.cores.begin(), cluster.cores.end()), "core"),
-                    counted(cluster.cores.size(), "node")));
+  return kinds;
+}
+
+[[noreturn]] void refuse_for_want_of_a_gpu(const stage_entry& stage, const cluster_shape& cluster) {
+  std::vector<int> ranks_with_one;
+  for (int rank = 0; rank < std::ssize(cluster.cores); ++rank) {
+    if (has_gpu(cluster, rank)) {
+      ranks_with_one.push_back(rank);
+    }
   }
+  if (!ranks_with_one.empty()) {
+    stage.refuse("nodes", fmt::format("it needs a GPU, but the nodes that it can run on have none. "
+                                      "The ranks that have one are: {}.",
+                                      fmt::join(ranks_with_one, ", ")));
+  }
+  const bool could_use_cpu = std::ranges::count(stage.planned.kind.traits.devices, "cpu") > 0;
+  stage.refuse(
+      "devices",
+      fmt::format("it needs a GPU, but the run has {} on {} and no GPU{}{}.{}",
+                  counted(std::reduce(cluster.cores.begin(), cluster.cores.end()), "core"),
+                  counted(cluster.cores.size(), "node"), cluster.why_no_gpu.empty() ? "" : ": ",
+                  cluster.why_no_gpu, could_use_cpu ? " Add \"cpu\" to its devices." : ""));
+}
+
+/// `needs.candidates` is the ranks that the stage's role leaves it.
+void choose_kind(stage_needs& needs, const stage_entry& stage, const cluster_shape& cluster) {
+  const std::vector<std::string>& supported = stage.planned.kind.traits.devices;
+  std::vector<std::string> kinds = wanted_kinds(stage);
+  const auto is_unsupported = [&](const std::string& kind) {
+    return std::ranges::count(supported, kind) == 0 ||
+           (kind == "gpu" && !stage.planned.takes_partition());
+  };
+  const bool gpu_present =
+      std::ranges::any_of(needs.candidates, [&](int rank) { return has_gpu(cluster, rank); });
+  if (!gpu_present && (kinds == std::vector<std::string>{"gpu"} ||
+                       (is_unsupported("cpu") && !is_unsupported("gpu")))) {
+    refuse_for_want_of_a_gpu(stage, cluster);
+  }
+  std::erase_if(kinds, [&](const std::string& kind) {
+    return is_unsupported(kind) || (kind == "gpu" && !gpu_present);
+  });
+  if (kinds.empty()) {
+    stage.refuse("devices",
+                 fmt::format("its traits say that it runs only on [\"{}\"], and of those "
+                             "it may use none",
+                             fmt::join(supported, "\", \"")));
+  }
+  needs.kind = kinds.front() == "gpu" ? gpu::device_kind::gpu : gpu::device_kind::cpu;
+  needs.may_overflow = kinds.size() > 1 && stage.find("devices");
 }
 
 /// In the order written, each once.
@@ -65,80 +113,95 @@ std::vector<int> allowed_ranks(const stage_entry& stage, std::size_t node_count)
   return ranks;
 }
 
-std::vector<int> candidates_among(std::vector<int> ranks, const stage_entry& stage,
-                                  const cluster_shape& cluster) {
+std::vector<int> ranks_for_role(const std::vector<int>& allowed, const stage_entry& stage) {
   const planned_stage& planned = stage.planned;
   if (planned.kind.traits.writes_files) {
-    if (std::ranges::count(ranks, 0) == 0) {
+    if (std::ranges::count(allowed, 0) == 0) {
       stage.refuse("nodes", "it writes files, so it runs on rank 0. Add 0 to its nodes.");
     }
-    ranks = {0};
-  } else if (planned.kind.is_source || !planned.takes_partition()) {
-    ranks.resize(1);
+    return {0};
   }
+  if (planned.kind.is_source || !planned.takes_partition()) {
+    return {allowed.front()};
+  }
+  return allowed;
+}
+
+void keep_nodes_that_fit(stage_needs& needs, const stage_entry& stage,
+                         const cluster_shape& cluster) {
+  std::vector<int>& ranks = needs.candidates;
+  if (needs.kind == gpu::device_kind::gpu) {
+    std::erase_if(ranks, [&](int rank) { return !has_gpu(cluster, rank); });
+    if (needs.width > 1) {
+      stage.refuse("width", fmt::format("it needs {:g} GPUs for one step, but a step uses at most "
+                                        "one in this version. Use replicas to span several.",
+                                        *needs.width));
+    }
+    return;
+  }
+  const int width = stage.planned.width;
   const int largest = std::ranges::max(ranks, {}, [&](int rank) { return cluster.cores[rank]; });
-  if (cluster.cores[largest] < planned.width) {
-    stage.refuse("width",
-                 fmt::format("it needs {} for one step, but the largest node that it can run on "
-                             "(rank {}) has {}. Lower its width, or give that node more cores.",
-                             counted(planned.width, "core"), largest,
-                             counted(cluster.cores[largest], "core")));
+  if (cluster.cores[largest] < width) {
+    stage.refuse(
+        "width",
+        fmt::format("it needs {} for one step, but the largest node that it can run on "
+                    "(rank {}) has {}. Lower its width, or give that node more cores.",
+                    counted(width, "core"), largest, counted(cluster.cores[largest], "core")));
   }
-  std::erase_if(ranks, [&](int rank) { return cluster.cores[rank] < planned.width; });
-  return ranks;
+  std::erase_if(ranks, [&](int rank) { return cluster.cores[rank] < width; });
 }
 
-std::size_t most_hosts(const planned_stage& stage, std::size_t node_count) {
-  const bool is_followed = std::ranges::any_of(
-      stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
-  return stage.gather || is_followed ? 1 : stage.instances.value_or(node_count);
-}
-
-/// `requests` ends with the stage whose share is one too many.
+/// `needs` ends with the stage whose share is one too many.
 [[noreturn]] void refuse_shares(const std::vector<stage_entry>& stages,
-                                const std::vector<placement_request>& requests, int rank,
-                                double total, std::size_t node_count) {
+                                const std::vector<stage_needs>& needs, int rank, double total,
+                                std::size_t node_count) {
   constexpr std::size_t most_listed = 12;
   std::vector<std::string> holders;
-  for (stage_id id = 0; id < requests.size(); ++id) {
-    if (requests[id].share && std::ranges::count(requests[id].allowed, rank) > 0) {
-      holders.push_back(fmt::format("\"{}\" {:g}", stages[id].planned.name, *requests[id].share));
+  for (stage_id id = 0; id < needs.size(); ++id) {
+    const planned_stage& stage = stages[id].planned;
+    if (stage.share && needs[id].kind == needs.back().kind &&
+        std::ranges::count(needs[id].allowed, rank) > 0) {
+      holders.push_back(fmt::format("\"{}\" {:g}", stage.name, *stage.share));
     }
   }
   if (holders.size() > most_listed) {
     holders.resize(most_listed);
     holders.emplace_back("and others");
   }
-  stages[requests.size() - 1].refuse(
+  stages[needs.size() - 1].refuse(
       "share",
-      fmt::format("with its share, the shares{} add up to {:.10g}, more than the whole ({}). "
+      fmt::format("with its share, the shares{}{} add up to {:.10g}, more than the whole ({}). "
                   "Lower them until they add up to at most 1.",
+                  needs.back().kind == gpu::device_kind::gpu ? " of the GPUs" : "",
                   node_count > 1 ? fmt::format(" on node {}", rank) : "", total,
                   fmt::join(holders, ", ")));
 }
 
 }  // namespace
 
-std::vector<placement_request> check_needs(const std::vector<stage_entry>& stages,
-                                           const cluster_shape& cluster) {
+std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
+                                     const cluster_shape& cluster) {
   constexpr double rounding = 1e-9;
   const std::size_t node_count = cluster.cores.size();
-  std::vector<placement_request> requests;
-  std::vector<double> stated(node_count);
+  std::vector<stage_needs> all_needs;
+  std::map<std::pair<gpu::device_kind, int>, double> stated;
   for (const stage_entry& stage : stages) {
-    check_devices(stage, cluster);
-    const std::vector<int> allowed = allowed_ranks(stage, node_count);
-    requests.push_back({allowed, candidates_among(allowed, stage, cluster),
-                        most_hosts(stage.planned, node_count), stage.planned.takes_partition(),
-                        stage.planned.share});
-    for (const int rank : allowed) {
-      stated[rank] += stage.planned.share.value_or(0);
-      if (stated[rank] > 1 + rounding) {
-        refuse_shares(stages, requests, rank, stated[rank], node_count);
+    stage_needs& needs = all_needs.emplace_back();
+    needs.allowed = allowed_ranks(stage, node_count);
+    needs.candidates = ranks_for_role(needs.allowed, stage);
+    if (const auto width = stage.find("width")) {
+      needs.width = width->number();
+    }
+    choose_kind(needs, stage, cluster);
+    keep_nodes_that_fit(needs, stage, cluster);
+    for (const int rank : needs.allowed) {
+      const double total = stated[{needs.kind, rank}] += stage.planned.share.value_or(0);
+      if (total > 1 + rounding && (needs.kind == gpu::device_kind::cpu || has_gpu(cluster, rank))) {
+        refuse_shares(stages, all_needs, rank, total, node_count);
       }
     }
   }
-  return requests;
+  return all_needs;
 }
 
 }  // namespace spillway

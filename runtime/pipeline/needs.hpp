@@ -1,14 +1,27 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "runtime/pipeline/placement.hpp"
 #include "runtime/pipeline/stage_entry.hpp"
 
 namespace spillway {
 
+/// Where a stage could run.
+struct stage_needs {
+  /// The first of its `devices` that it supports and the run has, and then the other, if any.
+  gpu::device_kind kind = gpu::device_kind::cpu;
+  bool may_overflow = false;
+  /// The ranks that it may use, over which its share is counted.
+  std::vector<int> allowed;
+  /// Those of them that could host it. Never empty.
+  std::vector<int> candidates;
+  /// What one step needs, in cores or GPUs.
+  std::optional<double> width;
+};
+
 /// Works out where each connected stage could run, and refuses what the cluster can never meet.
-std::vector<placement_request> check_needs(const std::vector<stage_entry>& stages,
-                                           const cluster_shape& cluster);
+std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
+                                     const cluster_shape& cluster);
 
 }  // namespace spillway

@@ -30,7 +30,7 @@ std::vector<double> weights_of(const std::vector<placement_request>& requests) {
 }
 
 void choose_hosts(const std::vector<placement_request>& requests, const std::vector<int>& cores,
-                  std::vector<placement>& placed) {
+                  const link_speeds& links, std::vector<placement>& placed) {
   const std::vector<double> weights = weights_of(requests);
   const auto turn = [&](std::size_t stage) {
     const bool has_choice = requests[stage].candidates.size() > requests[stage].most_hosts;
@@ -41,9 +41,17 @@ void choose_hosts(const std::vector<placement_request>& requests, const std::vec
   std::ranges::sort(order, {}, turn);
 
   std::vector<double> load(cores.size());
-  // Rounding keeps sums such as 0.1 + 0.2 tied with 0.3. Rank 0 has the sources and sinks.
-  const auto preference = [&](int rank) { return std::pair(std::round(load[rank] * 1e12), -rank); };
   for (const std::size_t stage : order) {
+    // Rounding keeps sums such as 0.1 + 0.2 tied with 0.3. Rank 0 has the sources and sinks.
+    const auto preference = [&](int rank) {
+      double closeness = 0;
+      for (const std::size_t other : requests[stage].neighbours) {
+        const std::vector<int>& theirs = placed[other].hosts;
+        closeness +=
+            links && other != stage && theirs.size() == 1 ? links(rank, theirs.front()) : 0;
+      }
+      return std::tuple(std::round(load[rank] * 1e12), -closeness, -rank);
+    };
     std::vector<int>& hosts = placed[stage].hosts;
     hosts = requests[stage].candidates;
     if (hosts.size() > requests[stage].most_hosts) {
@@ -100,9 +108,9 @@ node_division divide(const node_claims& claims, double cores) {
 }  // namespace
 
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores) {
+                                    const std::vector<int>& cores, const link_speeds& links) {
   std::vector<placement> placed(requests.size(), {{}, std::vector<double>(cores.size())});
-  choose_hosts(requests, cores, placed);
+  choose_hosts(requests, cores, links, placed);
 
   std::vector<node_claims> claims(cores.size());
   std::vector<double> owed(requests.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct placement_request {
   std::size_t most_hosts = 1;
   bool takes_partition = true;
   std::optional<double> share = {};
+  /// The requests of the stages that it shares an edge with.
+  std::vector<std::size_t> neighbours = {};
 };
 
 struct placement {
@@ -25,9 +28,14 @@ struct placement {
   std::vector<double> guaranteed;
 };
 
+/// The speed of the link between two nodes, in any unit.
+using link_speeds = std::function<double(int, int)>;
+
 /// Chooses each stage's nodes and divides every node's cores among its stages. Pure. The shares of
-/// the stages that are allowed on a node must not add up to more than 1.
+/// the stages that are allowed on a node must not add up to more than 1. Among equally loaded
+/// nodes, a stage goes to the one best linked to its neighbours. GPUs are placed as nodes of their
+/// own.
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores);
+                                    const std::vector<int>& cores, const link_speeds& links = {});
 
 }  // namespace spillway

@@ -9,6 +9,7 @@
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
 #include "runtime/pipeline/needs.hpp"
+#include "runtime/pipeline/seating.hpp"
 #include "runtime/pipeline/stage_catalog.hpp"
 #include "runtime/pipeline/stage_keys.hpp"
 #include "runtime/pipeline/stretching_queues.hpp"
@@ -91,13 +92,12 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
   read_header(*described.document.find("pipeline"), planned, catalog);
   std::vector<stage_entry> entries = read_stages(described, catalog);
   connect(entries);
-  std::vector<placement> placed = place_stages(check_needs(entries, cluster), cluster.cores);
-  for (stage_id id = 0; id < entries.size(); ++id) {
-    check_options(entries[id]);
-    planned_stage& stage = planned.stages.emplace_back(std::move(entries[id].planned));
-    stage.hosts = std::move(placed[id].hosts);
-    stage.guaranteed = std::move(placed[id].guaranteed);
+  const std::vector<stage_needs> needs = check_needs(entries, cluster);
+  for (stage_entry& entry : entries) {
+    check_options(entry);
+    planned.stages.push_back(std::move(entry.planned));
   }
+  seat_stages(planned, needs);
   mark_stretching_queues(planned.stages);
   return planned;
 }

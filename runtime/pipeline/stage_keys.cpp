@@ -126,7 +126,7 @@ void read_needs(stage_entry& stage) {
   }
   if (const auto width = stage.find("width")) {
     if (width->number() <= 0 || width->number() > max_width) {
-      width->must_be(fmt::format("a number of cores above 0 and at most {}", max_width));
+      width->must_be(fmt::format("a number of cores or GPUs above 0 and at most {}", max_width));
     }
     planned.width = static_cast<int>(std::ceil(width->number()));
   }

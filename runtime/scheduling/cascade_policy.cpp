@@ -12,16 +12,16 @@ constexpr duration long_step = 50ms;
 
 }  // namespace
 
-cascade_policy::cascade_policy(const plan& planned, int rank)
+cascade_policy::cascade_policy(const plan& planned, int rank, device_id device)
     : plan_(planned),
-      ledger_(planned, rank),
-      stages_(stages_on_partitions(planned, rank)),
-      debts_(planned),
-      downstream_(planned.cluster.cores[rank]) {
+      ledger_(planned, rank, device),
+      stages_(stages_on_partitions(planned, rank, device)),
+      debts_(planned, rank, device),
+      downstream_(planned.cluster.partitions(rank, device)) {
   find_downstream();
 }
 
-std::vector<lease> cascade_policy::decide(const node_load& load) {
+std::vector<lease> cascade_policy::decide(const device_load& load) {
   if (ledger_.pass_on_finished(load)) {
     std::erase_if(stages_, [&](stage_id stage) { return load.stages[stage].finished; });
     find_downstream();
@@ -71,7 +71,7 @@ bool cascade_policy::has_deadline(stage_id stage) const {
   return plan_.stages[stage].deadline.has_value();
 }
 
-lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
+lease cascade_policy::lease_for(std::size_t partition, const device_load& load,
                                 const std::vector<stage_id>& neediest_first) const {
   const auto& owners = ledger_.slices(partition);
   const auto is_long = [&](stage_id stage) { return load.stages[stage].step_cost > long_step; };

@@ -20,13 +20,13 @@ namespace spillway {
 /// While a burst is being repaid, 2 and then the stages that are owed come before 1.
 class cascade_policy final : public policy {
  public:
-  cascade_policy(const plan& planned, int rank);
-  std::vector<lease> decide(const node_load& load) override;
+  cascade_policy(const plan& planned, int rank, device_id device);
+  std::vector<lease> decide(const device_load& load) override;
 
  private:
   void find_downstream();
   [[nodiscard]] bool has_deadline(stage_id stage) const;
-  [[nodiscard]] lease lease_for(std::size_t partition, const node_load& load,
+  [[nodiscard]] lease lease_for(std::size_t partition, const device_load& load,
                                 const std::vector<stage_id>& neediest_first) const;
 
   const plan& plan_;

@@ -1,7 +1,10 @@
 #include "runtime/scheduling/dispatcher.hpp"
 
 #include <algorithm>
+#include <span>
 #include <utility>
+
+#include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
 namespace {
@@ -11,16 +14,26 @@ using namespace std::chrono_literals;
 constexpr duration short_step = 500us;
 /// An owner that should run in the background waits this long for a step that is there already.
 constexpr duration background_patience = 30ms;
+/// A step on a GPU cannot move. Once it has been parked this long, it gets a tenth of the time.
+constexpr duration longest_parking = 100ms;
 /// The background is avoided for this long after the last sign of other programs on the cores.
 constexpr duration crowded_span = 1s;
 
 }  // namespace
 
 dispatcher::dispatcher(const plan& planned, int rank, node_flow& flow)
-    : plan_(planned),
-      flow_(flow),
-      partitions_(planned.cluster.cores[rank]),
-      served_(planned.stages.size()) {
+    : plan_(planned), flow_(flow) {
+  for (device_id id = 0; id < planned.cluster.devices(rank); ++id) {
+    device_state& device = devices_.emplace_back();
+    device.first = partitions_.size();
+    device.end = device.first + planned.cluster.partitions(rank, id);
+    device.served.resize(planned.stages.size());
+    for (const planned_stage& stage : planned.stages) {
+      const seat* place = seat_on(stage, rank, id);
+      device.widths.push_back(place != nullptr ? place->width : 0);
+    }
+    partitions_.resize(device.end, {.device = id});
+  }
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     if (!planned.stages[stage].takes_partition() && planned.stages[stage].runs_on(rank)) {
       waiting_stages_.push_back(stage);
@@ -30,6 +43,7 @@ dispatcher::dispatcher(const plan& planned, int rank, node_flow& flow)
   for (std::size_t partition = 0; partition < partitions_.size(); ++partition) {
     partitions_[partition].owned.resize(planned.stages.size());
     partitions_[partition].background = partitions_.size() + partition;
+    partitions_[partition].back.payer = partition;
     lanes_[partition].partition = partition;
     lanes_[partitions_.size() + partition].partition = partition;
   }
@@ -59,8 +73,27 @@ std::optional<lane_id> dispatcher::holder(std::size_t partition) const {
   return background_busy ? std::optional(state.background) : std::nullopt;
 }
 
+std::size_t dispatcher::partitions_held(lane_id lane) const {
+  const device_state& device = devices_[device_of(lane)];
+  std::size_t count = 0;
+  for (std::size_t partition = device.first; partition < device.end; ++partition) {
+    count += holder(partition) == lane ? 1 : 0;
+  }
+  return count;
+}
+
 bool dispatcher::is_parked(lane_id lane) const {
-  return is_background(lane) && lanes_[lane].busy && holder(lanes_[lane].partition) != lane;
+  return is_background(lane) && lanes_[lane].busy && partitions_held(lane) == 0;
+}
+
+int dispatcher::width_on(std::size_t partition, stage_id stage) const {
+  return devices_[partitions_[partition].device].widths[stage];
+}
+
+bool dispatcher::is_starved(lane_id lane, run_time now) const {
+  const lane_state& state = lanes_[lane];
+  return state.busy && is_gpu(state.partition) &&
+         state.held.total < (now - state.assigned_at - longest_parking) / 10;
 }
 
 bool dispatcher::is_free(std::size_t partition) const {
@@ -71,8 +104,8 @@ bool dispatcher::is_idle(std::size_t partition) const {
   return is_free(partition) && !lanes_[partitions_[partition].background].busy;
 }
 
-bool dispatcher::is_short(stage_id stage) const {
-  const duration cost = flow_.instances(stage).step_cost();
+bool dispatcher::is_short(stage_id stage, std::size_t partition) const {
+  const duration cost = flow_.instances(stage, partitions_[partition].device).step_cost();
   return cost > 0ns && cost < short_step;
 }
 
@@ -87,10 +120,12 @@ void dispatcher::charge(run_time now) {
   for (std::size_t partition = 0; passed > 0ns && partition < partitions_.size(); ++partition) {
     if (const auto lane = holder(partition)) {
       lane_state& state = lanes_[*lane];
+      partition_state& place = partitions_[partition];
+      const tenancy& terms = is_background(*lane) ? place.back : place.front;
       state.held.total += passed;
-      served_[state.work.stage] += passed;
-      (state.borrowed ? state.held.borrowed
-                      : partitions_[state.partition].owned[state.work.stage]) += passed;
+      devices_[place.device].served[state.work.stage] += passed;
+      (terms.borrowed ? state.held.borrowed : partitions_[terms.payer].owned[state.work.stage]) +=
+          passed;
     }
   }
 }
@@ -100,8 +135,8 @@ duration dispatcher::held(lane_id lane, run_time now) {
   return lanes_[lane].held.total;
 }
 
-void dispatcher::install(std::size_t partition, lease granted) {
-  partitions_[partition].granted = std::move(granted);
+void dispatcher::install(device_id device, std::size_t partition, lease granted) {
+  partitions_[devices_[device].first + partition].granted = std::move(granted);
 }
 
 void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<order>& orders) {
@@ -111,9 +146,10 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
     const std::size_t before = orders.size();
     for (lane_id lane = 2 * partitions_.size(); lane < lanes_.size(); ++lane) {
       const stage_id stage = *waiting_stage(lane);
-      if (const auto call = lanes_[lane].busy ? std::nullopt : flow_.next(stage, now)) {
+      if (const auto call =
+              lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
         flow_.begin(stage, *call, now, lanes_[lane].work);
-        begin(lane, false, now, orders);
+        begin(lane, now, orders);
       }
     }
     grow_gang(now, orders);
@@ -134,8 +170,11 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
 
 int dispatcher::preference(const choice& option, std::optional<lane_id> awake) const {
   const bool needs_no_waking = awake == option.partition;
+  const bool overflows =
+      flow_.instances(option.under->stage, partitions_[option.partition].device).is_overflow();
   // Waking another lane takes longer than a short step does.
-  return (needs_no_waking && is_short(option.under->stage) ? 8 : 0) +
+  return (overflows ? 0 : 16) +
+         (needs_no_waking && is_short(option.under->stage, option.partition) ? 8 : 0) +
          (option.under->borrowed ? 0 : 4) + (is_idle(option.partition) ? 2 : 0) +
          (needs_no_waking ? 1 : 0);
 }
@@ -143,8 +182,11 @@ int dispatcher::preference(const choice& option, std::optional<lane_id> awake) c
 // A step in the background has its place in the lease like any other work: on reaching it, the
 // foreground holds back. That is what lets a parked step end in bounded time.
 std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_time now) {
-  const partition_state& state = partitions_[partition];
-  lane_state& background = lanes_[state.background];
+  partition_state& state = partitions_[partition];
+  const lane_state& background = lanes_[state.background];
+  if (is_starved(state.background, now)) {
+    return std::nullopt;
+  }
   std::optional<choice> best;
   for (const grant& next : state.granted) {
     if (best && next.rank != best->under->rank) {
@@ -154,7 +196,7 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
       continue;
     }
     if (background.busy && background.work.stage == next.stage) {
-      background.borrowed = next.borrowed;
+      state.back.borrowed = next.borrowed;
       break;
     }
     const auto option = consider(partition, next, now);
@@ -163,7 +205,7 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
         continue;
       }
       // An owner waits for that step to end, and nobody behind it gets the time for nothing.
-      background.borrowed = std::ranges::none_of(state.granted, [&](const grant& each) {
+      state.back.borrowed = std::ranges::none_of(state.granted, [&](const grant& each) {
         return each.stage == background.work.stage && !each.borrowed;
       });
       break;
@@ -182,7 +224,8 @@ std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, co
   const lane_state& background = lanes_[partitions_[partition].background];
   const bool by_background =
       !background.busy || under.borrowed || now - background.assigned_at < background_patience;
-  for (const partition_state& other : partitions_) {
+  for (const partition_state& other :
+       std::span(partitions_).first(is_gpu(partition) ? 0 : devices_.front().end)) {
     const lane_state& parked = lanes_[other.background];
     if (parked.busy && parked.work.stage == under.stage && !parked.awaits_helpers &&
         is_parked(other.background)) {
@@ -195,19 +238,26 @@ std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, co
   if (!option) {
     return std::nullopt;
   }
-  const int width = plan_.stages[under.stage].width;
+  const int width = width_on(partition, under.stage);
   if (width > 1 && option->what == choice::kind::step) {
-    // A wide step cannot give way, so a borrower gets only what nobody else has a use for.
-    int idle = 0;
-    for (std::size_t each = 0; each < partitions_.size(); ++each) {
-      idle += is_idle(each) && (each == partition || !is_wanted(each, now)) ? 1 : 0;
-    }
-    return !gathering_ && (!under.borrowed || idle >= width) ? option : std::nullopt;
+    return !gathering_ && (!under.borrowed || has_room_to_borrow(partition, width, now))
+               ? option
+               : std::nullopt;
   }
   const bool brief = option->what == choice::kind::step &&
-                     option->call.call != stint::call::start && is_short(under.stage);
-  option->in_background = by_background && under.yields && !brief && now >= background_from_;
+                     option->call.call != stint::call::start && is_short(under.stage, partition);
+  option->in_background =
+      by_background && under.yields && !brief && (is_gpu(partition) || now >= background_from_);
   return option;
+}
+
+// A wide step cannot give way, so a borrower gets only what nobody else has a use for.
+bool dispatcher::has_room_to_borrow(std::size_t partition, int width, run_time now) const {
+  const device_state& device = devices_[partitions_[partition].device];
+  for (std::size_t each = device.first; each < device.end; ++each) {
+    width -= is_idle(each) && (each == partition || !is_wanted(each, now)) ? 1 : 0;
+  }
+  return width <= 0;
 }
 
 // Whether one of the partition's owners could take a step on it.
@@ -215,16 +265,17 @@ bool dispatcher::is_wanted(std::size_t partition, run_time now) const {
   const partition_state& state = partitions_[partition];
   return std::ranges::any_of(state.granted, [&](const grant& each) {
     return !each.borrowed && state.owned[each.stage] < each.owned_limit &&
-           flow_.next(each.stage, now);
+           flow_.next(each.stage, state.device, now);
   });
 }
 
 std::optional<dispatcher::choice> dispatcher::find_work(std::size_t partition, const grant& under,
                                                         run_time now) const {
-  if (const auto call = flow_.next(under.stage, now)) {
+  if (const auto call = flow_.next(under.stage, partitions_[partition].device, now)) {
     return choice{choice::kind::step, partition, &under, call->since, 0, *call};
   }
-  for (lane_id lane = 0; offers_ > 0 && lane < 2 * partitions_.size(); ++lane) {
+  for (lane_id lane = 0; offers_ > 0 && !is_gpu(partition) && lane < 2 * partitions_.size();
+       ++lane) {
     if (lanes_[lane].work.stage == under.stage && wants_help(lane)) {
       return choice{choice::kind::help, partition, &under, lanes_[lane].assigned_at, lane};
     }
@@ -233,23 +284,28 @@ std::optional<dispatcher::choice> dispatcher::find_work(std::size_t partition, c
 }
 
 void dispatcher::carry_out(const choice& chosen, run_time now, std::vector<order>& orders) {
+  if (is_gpu(chosen.partition) && begin_spread(chosen, now, orders)) {
+    return;
+  }
   const stage_id stage = chosen.under->stage;
-  const bool borrowed = chosen.under->borrowed;
-  const lane_id lane =
-      chosen.in_background ? partitions_[chosen.partition].background : chosen.partition;
+  partition_state& place = partitions_[chosen.partition];
+  const bool behind = chosen.in_background || chosen.what == choice::kind::adopt;
+  const lane_id lane = behind ? place.background : chosen.partition;
   if (chosen.what == choice::kind::adopt) {
     adopt(chosen.partition, chosen.other, orders);
-  } else if (chosen.what == choice::kind::help) {
-    begin_help(lane, chosen.other, borrowed, now, orders);
-  } else if (plan_.stages[stage].width > 1) {
-    gathering_ = gang{lane, stage, borrowed};
-    partitions_[chosen.partition].lent_to = lane;
-  } else {
+  }
+  (behind ? place.back : place.front) = {chosen.under->borrowed, chosen.partition};
+  if (chosen.what == choice::kind::help) {
+    begin_help(lane, chosen.other, now, orders);
+  } else if (chosen.what == choice::kind::step && width_on(chosen.partition, stage) > 1) {
+    gathering_ = gang{lane, stage};
+    place.lent_to = lane;
+  } else if (chosen.what == choice::kind::step) {
     stint& work = lanes_[lane].work;
     flow_.begin(stage, chosen.call, now, work);
-    begin(lane, borrowed, now, orders);
-    // A stage with one instance can use more partitions only by widening its step.
-    for (std::size_t other = 0; plan_.stages[stage].instances == 1 && other < partitions_.size();
+    begin(lane, now, orders);
+    // A stage with one instance can use more cores only by widening its step.
+    for (std::size_t other = 0; plan_.stages[stage].instances == 1 && other < devices_.front().end;
          ++other) {
       const lease& granted = partitions_[other].granted;
       work.width += is_idle(other) && std::ranges::count(granted, stage, &grant::stage) > 0 ? 1 : 0;
@@ -257,26 +313,80 @@ void dispatcher::carry_out(const choice& chosen, run_time now, std::vector<order
   }
 }
 
-void dispatcher::begin(lane_id lane, bool borrowed, run_time now, std::vector<order>& orders) {
+// The neighbouring partitions, in order, that would all choose the same stage for this kind of
+// lane.
+std::vector<dispatcher::choice> dispatcher::spread(const choice& chosen, bool in_background,
+                                                   run_time now) {
+  const auto fits = [&](const choice& option) {
+    return option.under->stage == chosen.under->stage &&
+           (in_background ? is_idle(option.partition) : !option.in_background);
+  };
+  if (!fits(chosen)) {
+    return {};
+  }
+  const device_state& device = devices_[partitions_[chosen.partition].device];
+  std::vector<choice> parts{chosen};
+  for (const int direction : {-1, 1}) {
+    for (std::size_t next = chosen.partition + direction;
+         next >= device.first && next < device.end && is_free(next); next += direction) {
+      const auto option = choose(next, now);
+      if (!option || !fits(*option)) {
+        break;
+      }
+      parts.insert(direction < 0 ? parts.begin() : parts.end(), *option);
+    }
+  }
+  return parts;
+}
+
+// A step on a GPU takes all that it can, and runs in the background if any of that must give way.
+// False if that is less than the stage needs.
+bool dispatcher::begin_spread(const choice& chosen, run_time now, std::vector<order>& orders) {
+  const std::vector<choice> in_front = spread(chosen, false, now);
+  const std::vector<choice> behind = spread(chosen, true, now);
+  const bool in_background = behind.size() > in_front.size();
+  const std::vector<choice>& parts = in_background ? behind : in_front;
+  if (std::ssize(parts) < width_on(chosen.partition, chosen.under->stage)) {
+    return false;
+  }
+  const std::size_t first = parts.front().partition;
+  const lane_id lane = in_background ? partitions_[first].background : first;
+  for (const choice& part : parts) {
+    partition_state& place = partitions_[part.partition];
+    (in_background ? place.back : place.front) = {part.under->borrowed, part.partition};
+    if (in_background) {
+      place.background = lane;
+    } else {
+      place.lent_to = lane;
+    }
+  }
+  lanes_[lane].spread = {first - devices_[partitions_[first].device].first, parts.size()};
+  flow_.begin(chosen.under->stage, chosen.call, now, lanes_[lane].work);
+  begin(lane, now, orders);
+  return true;
+}
+
+void dispatcher::begin(lane_id lane, run_time now, std::vector<order>& orders) {
   lane_state& state = lanes_[lane];
   state.busy = true;
-  state.borrowed = borrowed;
   state.held = {};
   state.assigned_at = now;
   orders.push_back({order::kind::begin, lane});
 }
 
-void dispatcher::begin_help(lane_id lane, lane_id leader, bool borrowed, run_time now,
+void dispatcher::begin_help(lane_id lane, lane_id leader, run_time now,
                             std::vector<order>& orders) {
   lanes_[lane].helps = lanes_[leader].offered;
   lanes_[lane].work.stage = lanes_[leader].work.stage;
   lanes_[lane].work.outcome = {};
-  begin(lane, borrowed, now, orders);
+  begin(lane, now, orders);
 }
 
 void dispatcher::adopt(std::size_t partition, lane_id parked, std::vector<order>& orders) {
   const lane_id displaced = partitions_[partition].background;
   std::swap(partitions_[partition].background, partitions_[lanes_[parked].partition].background);
+  std::swap(partitions_[partition].back.borrowed,
+            partitions_[lanes_[parked].partition].back.borrowed);
   std::swap(lanes_[parked].partition, lanes_[displaced].partition);
   orders.push_back({order::kind::move, parked});
   orders.push_back({order::kind::move, displaced});
@@ -287,19 +397,29 @@ void dispatcher::grow_gang(run_time now, std::vector<order>& orders) {
     return;
   }
   const gang forming = *gathering_;
-  const auto call = flow_.next(forming.stage, now);
+  const partition_state& own = partitions_[forming.leader];
+  const auto call = flow_.next(forming.stage, own.device, now);
   if (!call) {
-    dismiss_gang(forming.leader);
+    vacate(forming.leader);
     gathering_.reset();
     return;
   }
-  auto missing =
-      plan_.stages[forming.stage].width -
-      std::ranges::count(partitions_, std::optional(forming.leader), &partition_state::lent_to);
+  const auto width = static_cast<std::size_t>(width_on(forming.leader, forming.stage));
+  std::size_t first = devices_[own.device].first;
+  std::size_t end = devices_[own.device].end;
+  if (is_gpu(forming.leader)) {
+    const std::size_t start = std::min(forming.leader, end - width);
+    lanes_[forming.leader].spread = {start - first, width};
+    first = start;
+    end = start + width;
+  }
+  std::size_t missing = width - std::ranges::count(partitions_, std::optional(forming.leader),
+                                                   &partition_state::lent_to);
   for (const bool disturbing : {false, true}) {
-    for (std::size_t partition = 0; missing > 0 && partition < partitions_.size(); ++partition) {
+    for (std::size_t partition = first; missing > 0 && partition < end; ++partition) {
       if (disturbing ? is_free(partition) : is_idle(partition) && !is_wanted(partition, now)) {
         partitions_[partition].lent_to = forming.leader;
+        partitions_[partition].front = own.front;
         --missing;
       }
     }
@@ -307,14 +427,19 @@ void dispatcher::grow_gang(run_time now, std::vector<order>& orders) {
   if (missing == 0) {
     gathering_.reset();
     flow_.begin(forming.stage, *call, now, lanes_[forming.leader].work);
-    begin(forming.leader, forming.borrowed, now, orders);
+    begin(forming.leader, now, orders);
   }
 }
 
-void dispatcher::dismiss_gang(lane_id leader) {
-  for (partition_state& partition : partitions_) {
-    if (partition.lent_to == leader) {
+// Gives back the partitions that a wide step had.
+void dispatcher::vacate(lane_id lane) {
+  for (std::size_t number = 0; number < partitions_.size(); ++number) {
+    partition_state& partition = partitions_[number];
+    if (partition.lent_to == lane) {
       partition.lent_to.reset();
+    }
+    if (is_gpu(number) && partition.background == lane) {
+      partition.background = partitions_.size() + number;
     }
   }
 }
@@ -322,10 +447,10 @@ void dispatcher::dismiss_gang(lane_id leader) {
 // A wide step's own partitions help it without asking the lease, and a step that waits for a parked
 // helper gives that helper its partition.
 void dispatcher::serve_loops(run_time now, std::vector<order>& orders) {
-  for (std::size_t partition = 0; offers_ > 0 && partition < partitions_.size(); ++partition) {
+  for (std::size_t partition = 0; offers_ > 0 && partition < devices_.front().end; ++partition) {
     const auto leader = partitions_[partition].lent_to;
     if (leader && !lanes_[partition].busy && wants_help(*leader)) {
-      begin_help(partition, *leader, lanes_[*leader].borrowed, now, orders);
+      begin_help(partition, *leader, now, orders);
     }
     const lane_id background = partitions_[partition].background;
     const lane_state& first = lanes_[lanes_[partition].busy ? partition : background];
@@ -344,20 +469,26 @@ void dispatcher::serve_loops(run_time now, std::vector<order>& orders) {
 void dispatcher::release(lane_id lane, run_time now) {
   charge(now);
   lane_state& state = lanes_[lane];
-  const stint::ending& outcome = state.work.outcome;
+  stint::ending& outcome = state.work.outcome;
   const duration elapsed = outcome.ended - outcome.began;
   state.busy = false;
   if (waiting_stage(lane)) {
     state.held.total = elapsed;
+  } else if (is_gpu(state.partition)) {
+    // A GPU's time is counted in whole cards, and is spent for as long as it is held.
+    const device_state& device = devices_[device_of(lane)];
+    const auto partitions = static_cast<duration::rep>(device.end - device.first);
+    state.held = {state.held.total / partitions, state.held.borrowed / partitions};
+    outcome.busy = state.held.total;
   } else if (!is_background(lane) && now < background_from_ && elapsed > 2ms &&
              outcome.busy < scaled(elapsed, 0.7)) {
     avoid_background(now);
   }
   if (std::exchange(state.helps, nullptr)) {
-    flow_.account(state.work.stage, outcome.busy, state.held);
+    flow_.account(state.work, state.held);
     return;
   }
-  dismiss_gang(lane);
+  vacate(lane);
   flow_.settle(state.work, state.held, now);
 }
 
@@ -365,13 +496,15 @@ bool dispatcher::review(run_time now) {
   bool active = recall_overdue(now);
   flow_.review();
   for (stage_id stage = 0; !active && stage < plan_.stages.size(); ++stage) {
-    active = plan_.stages[stage].takes_partition() && has_work(stage, now);
+    for (device_id device = 0; device < devices_.size(); ++device) {
+      active = active || (plan_.stages[stage].takes_partition() && has_work(stage, device, now));
+    }
   }
   return active;
 }
 
-bool dispatcher::has_work(stage_id stage, run_time now) const {
-  return flow_.instances(stage).running() > 0 || flow_.next(stage, now);
+bool dispatcher::has_work(stage_id stage, device_id device, run_time now) const {
+  return flow_.instances(stage, device).running() > 0 || flow_.next(stage, device, now);
 }
 
 // Cuts short the stints that have met a long step. True if any may need it later.
@@ -408,17 +541,17 @@ void dispatcher::avoid_background(run_time now) {
   background_from_ = std::max(background_from_, now + crowded_span);
 }
 
-node_load dispatcher::load(run_time now) {
+device_load dispatcher::load(device_id device, run_time now) {
   charge(now);
-  node_load result{.now = now};
+  device_load result{.now = now};
   for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
     result.stages.push_back({.finished = flow_.is_finished(stage),
-                             .has_work = has_work(stage, now),
-                             .step_cost = flow_.instances(stage).step_cost(),
-                             .served = served_[stage]});
+                             .has_work = has_work(stage, device, now),
+                             .step_cost = flow_.instances(stage, device).step_cost(),
+                             .served = devices_[device].served[stage]});
   }
-  for (const partition_state& partition : partitions_) {
-    result.owned.push_back(partition.owned);
+  for (std::size_t number = devices_[device].first; number < devices_[device].end; ++number) {
+    result.owned.push_back(partitions_[number].owned);
   }
   return result;
 }

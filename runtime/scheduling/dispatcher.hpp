@@ -19,8 +19,9 @@ class shared_loop {
   virtual void help() = 0;
 };
 
-/// Lanes are numbered: each partition's foreground, as many background lanes, which move between
-/// the partitions, and one for each stage that only waits.
+/// Partitions are numbered across a node's devices, the host's first. So are lanes: each
+/// partition's foreground, as many background lanes, which on the host move between the partitions,
+/// and one for each stage that only waits.
 using lane_id = std::size_t;
 
 /// Gives a node's lanes their work, as the leases allow. It has no clock, thread or I/O.
@@ -46,7 +47,18 @@ class dispatcher {
   [[nodiscard]] std::optional<stage_id> waiting_stage(lane_id lane) const;
   [[nodiscard]] std::size_t partition_of(lane_id lane) const { return lanes_[lane].partition; }
   [[nodiscard]] bool is_busy(lane_id lane) const { return lanes_[lane].busy; }
-  /// It has work, and another lane has its partition.
+  [[nodiscard]] device_id device_of(lane_id lane) const {
+    return partitions_[partition_of(lane)].device;
+  }
+  /// The neighbouring partitions that a step on a GPU spreads over, numbered within the GPU.
+  struct extent {
+    std::size_t first = 0;
+    std::size_t count = 1;
+  };
+  [[nodiscard]] extent extent_of(lane_id lane) const { return lanes_[lane].spread; }
+  /// The partitions whose time goes to the lane now.
+  [[nodiscard]] std::size_t partitions_held(lane_id lane) const;
+  /// It has work, and other lanes have all its partitions.
   [[nodiscard]] bool is_parked(lane_id lane) const;
   /// A busy lane's work. If it has a loop to help with, only the outcome is its own to fill.
   [[nodiscard]] stint& work(lane_id lane) { return lanes_[lane].work; }
@@ -54,7 +66,8 @@ class dispatcher {
   /// For how long the lane's work has held a partition.
   duration held(lane_id lane, run_time now);
 
-  void install(std::size_t partition, lease granted);
+  /// `partition` is numbered within the device.
+  void install(device_id device, std::size_t partition, lease granted);
   /// Starts all that can start, appending the orders, and lets the flow send on what cannot.
   /// `awake` is a lane that needs no waking.
   void assign(run_time now, std::optional<lane_id> awake, std::vector<order>& orders);
@@ -73,14 +86,14 @@ class dispatcher {
   /// Other nodes use the same cores.
   void forbid_background() { background_from_ = never; }
 
-  node_load load(run_time now);
+  device_load load(device_id device, run_time now);
 
  private:
   struct lane_state {
     stint work;
     bool busy = false;
     std::size_t partition = 0;
-    bool borrowed = false;
+    extent spread;
     occupancy held;
     run_time assigned_at{};
     std::shared_ptr<shared_loop> offered;
@@ -88,11 +101,30 @@ class dispatcher {
     std::shared_ptr<shared_loop> helps;
   };
 
+  /// On what terms a lane has a partition.
+  struct tenancy {
+    bool borrowed = false;
+    /// The partition whose lease pays, if not borrowed.
+    std::size_t payer = 0;
+  };
+
+  struct device_state {
+    std::size_t first = 0;
+    std::size_t end = 0;
+    /// By stage.
+    std::vector<int> widths;
+    std::vector<duration> served;
+  };
+
   struct partition_state {
+    device_id device = host_device_id;
     lease granted;
     /// By stage.
     std::vector<duration> owned;
+    /// On a GPU, a wide step's lane stands in here on each of its partitions.
     lane_id background = 0;
+    tenancy front;
+    tenancy back;
     /// The lane whose wide step has this partition too, or will once it has enough of them.
     std::optional<lane_id> lent_to;
   };
@@ -114,7 +146,6 @@ class dispatcher {
   struct gang {
     lane_id leader;
     stage_id stage;
-    bool borrowed;
   };
 
   void charge(run_time now);
@@ -123,8 +154,14 @@ class dispatcher {
   [[nodiscard]] bool is_free(std::size_t partition) const;
   [[nodiscard]] bool is_idle(std::size_t partition) const;
   [[nodiscard]] bool is_wanted(std::size_t partition, run_time now) const;
-  [[nodiscard]] bool has_work(stage_id stage, run_time now) const;
-  [[nodiscard]] bool is_short(stage_id stage) const;
+  [[nodiscard]] bool has_work(stage_id stage, device_id device, run_time now) const;
+  [[nodiscard]] bool is_short(stage_id stage, std::size_t partition) const;
+  [[nodiscard]] bool is_gpu(std::size_t partition) const {
+    return partitions_[partition].device != host_device_id;
+  }
+  [[nodiscard]] int width_on(std::size_t partition, stage_id stage) const;
+  [[nodiscard]] bool has_room_to_borrow(std::size_t partition, int width, run_time now) const;
+  [[nodiscard]] bool is_starved(lane_id lane, run_time now) const;
   [[nodiscard]] bool wants_help(lane_id lane) const;
   [[nodiscard]] std::optional<choice> choose(std::size_t partition, run_time now);
   [[nodiscard]] std::optional<choice> consider(std::size_t partition, const grant& under,
@@ -133,20 +170,22 @@ class dispatcher {
                                                 run_time now) const;
   [[nodiscard]] int preference(const choice& option, std::optional<lane_id> awake) const;
   void carry_out(const choice& chosen, run_time now, std::vector<order>& orders);
-  void begin(lane_id lane, bool borrowed, run_time now, std::vector<order>& orders);
-  void begin_help(lane_id lane, lane_id leader, bool borrowed, run_time now,
-                  std::vector<order>& orders);
+  [[nodiscard]] std::vector<choice> spread(const choice& chosen, bool in_background, run_time now);
+  bool begin_spread(const choice& chosen, run_time now, std::vector<order>& orders);
+  void begin(lane_id lane, run_time now, std::vector<order>& orders);
+  void begin_help(lane_id lane, lane_id leader, run_time now, std::vector<order>& orders);
   void adopt(std::size_t partition, lane_id parked, std::vector<order>& orders);
   void grow_gang(run_time now, std::vector<order>& orders);
   void serve_loops(run_time now, std::vector<order>& orders);
-  void dismiss_gang(lane_id leader);
+  void vacate(lane_id lane);
 
   const plan& plan_;
   node_flow& flow_;
+  std::vector<device_state> devices_;
   std::vector<partition_state> partitions_;
   std::deque<lane_state> lanes_;
   std::vector<stage_id> waiting_stages_;
-  std::vector<duration> served_;
+
   std::optional<gang> gathering_;
   std::size_t offers_ = 0;
   run_time charged_until_{};

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/pipeline/seating.hpp"
+
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
@@ -13,7 +15,18 @@ constexpr double claimable = 0.8;
 
 }  // namespace
 
-void overflow_debts::update(const node_load& load, std::span<const stage_id> stages,
+overflow_debts::overflow_debts(const plan& planned, int rank, device_id device)
+    : plan_(planned), accounts_(planned.stages.size()) {
+  for (stage_id stage = 0; stage < accounts_.size(); ++stage) {
+    if (const seat* own = seat_on(planned.stages[stage], rank, device)) {
+      accounts_[stage].reach = device == host_device_id
+                                   ? static_cast<double>(own->instances) * own->width
+                                   : planned.cluster.partitions(rank, device);
+    }
+  }
+}
+
+void overflow_debts::update(const device_load& load, std::span<const stage_id> stages,
                             const share_ledger& ledger) {
   const duration passed = load.now - updated_at_;
   double deadline_shares = 0;
@@ -55,10 +68,7 @@ void overflow_debts::update(const node_load& load, std::span<const stage_id> sta
     if (own.owed <= 0ns || !load.stages[stage].has_work || age > 2 * term) {
       own.owed = 0ns;
     }
-    const auto partitions = static_cast<double>(load.owned.size());
-    const double reach = std::max(
-        planned.instances ? static_cast<double>(*planned.instances * planned.width) : partitions,
-        own.recent_use);
+    const double reach = std::max(own.reach, own.recent_use);
     const double spare =
         std::min(claimable * deadline_shares * share / other_shares, reach - share);
     const duration repayable = scaled(own.owed == 0ns ? term : term - age, spare);

@@ -13,10 +13,11 @@ namespace spillway {
 /// or, if it goes on, out of the deadline stage's own share.
 class overflow_debts {
  public:
-  explicit overflow_debts(const plan& planned) : plan_(planned), accounts_(planned.stages.size()) {}
+  overflow_debts(const plan& planned, int rank, device_id device);
 
-  /// `stages` are those that still run on the node's partitions.
-  void update(const node_load& load, std::span<const stage_id> stages, const share_ledger& ledger);
+  /// `stages` are those that still run on the device's partitions.
+  void update(const device_load& load, std::span<const stage_id> stages,
+              const share_ledger& ledger);
 
   /// It can wait for now, and still be repaid in time.
   [[nodiscard]] bool gives_way(stage_id stage) const {
@@ -30,6 +31,8 @@ class overflow_debts {
 
  private:
   struct account {
+    /// The partitions that its instances can fill without widening their steps.
+    double reach = 0;
     duration served{};
     double recent_use = 0;
     duration owed{};

@@ -18,8 +18,8 @@ struct stage_load {
   duration served{};
 };
 
-/// What a policy knows of a node at one moment.
-struct node_load {
+/// What a policy knows of a device at one moment.
+struct device_load {
   run_time now{};
   std::vector<stage_load> stages;
   /// Time used under grants that were not borrowed, by partition and then by stage.
@@ -29,17 +29,17 @@ struct node_load {
 /// How often a node with work consults its policy. An idle node does not.
 inline constexpr duration policy_interval = std::chrono::milliseconds(10);
 
-/// Decides who may run where on one node. It has no clock, thread or I/O.
+/// Decides who may run where on one device. It has no clock, thread or I/O.
 class policy {
  public:
   virtual ~policy() = default;
   /// A lease for each partition.
-  virtual std::vector<lease> decide(const node_load& load) = 0;
+  virtual std::vector<lease> decide(const device_load& load) = 0;
 };
 
 std::vector<std::string> policy_names();
 
 /// The policy that the plan names. `planned` must outlive it.
-std::unique_ptr<policy> make_policy(const plan& planned, int rank);
+std::unique_ptr<policy> make_policy(const plan& planned, int rank, device_id device);
 
 }  // namespace spillway

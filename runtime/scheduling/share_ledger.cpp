@@ -5,11 +5,15 @@
 #include <numeric>
 #include <utility>
 
+#include "runtime/pipeline/seating.hpp"
+
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
 
 constexpr double rounding = 1e-9;
+/// Of a partition, for a stage that only overflows to the device: its steps too must end.
+constexpr double overflow_share = 0.01;
 /// A stage that was kept waiting is repaid for up to this long.
 constexpr duration longest_debt = 10s;
 /// A stage with no work saves up for no longer, or it would shut others out when work came.
@@ -32,23 +36,26 @@ void write_off(std::vector<share_ledger::slice>& owners) {
 
 }  // namespace
 
-std::vector<stage_id> stages_on_partitions(const plan& planned, int rank) {
+std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device_id device) {
   std::vector<stage_id> stages;
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
-    if (planned.stages[stage].takes_partition() && planned.stages[stage].runs_on(rank)) {
+    if (planned.stages[stage].takes_partition() &&
+        seat_on(planned.stages[stage], rank, device) != nullptr) {
       stages.push_back(stage);
     }
   }
   return stages;
 }
 
-share_ledger::share_ledger(const plan& planned, int rank)
-    : plan_(planned),
+share_ledger::share_ledger(const plan& planned, int rank, device_id device)
+    : widths_(planned.stages.size()),
       shares_(planned.stages.size()),
-      slices_(planned.cluster.cores[rank]),
+      slices_(planned.cluster.partitions(rank, device)),
       had_work_(planned.stages.size()) {
-  for (const stage_id stage : stages_on_partitions(planned, rank)) {
-    shares_[stage] = planned.stages[stage].guaranteed[rank];
+  for (const stage_id stage : stages_on_partitions(planned, rank, device)) {
+    const seat& own = *seat_on(planned.stages[stage], rank, device);
+    shares_[stage] = own.overflow ? overflow_share : own.guaranteed;
+    widths_[stage] = own.width;
   }
   lay_out();
 }
@@ -88,7 +95,7 @@ void share_ledger::lay_out() {
   }
 }
 
-void share_ledger::update(const node_load& load) {
+void share_ledger::update(const device_load& load) {
   const duration passed = load.now - updated_at_;
   for (std::size_t partition = 0; partition < slices_.size(); ++partition) {
     auto& owners = slices_[partition];
@@ -103,7 +110,7 @@ void share_ledger::update(const node_load& load) {
     for (slice& owned : owners) {
       // A wide step draws on other partitions too, so even a sole owner needs a limit.
       const bool sole_owner = owners.size() == 1 && owned.fraction + rounding >= 1;
-      owned.limit = sole_owner && plan_.stages[owned.stage].width == 1
+      owned.limit = sole_owner && widths_[owned.stage] == 1
                         ? duration::max()
                         : owned.used + owned.credit + scaled(policy_interval, owned.fraction);
     }
@@ -117,7 +124,7 @@ void share_ledger::update(const node_load& load) {
   updated_at_ = load.now;
 }
 
-bool share_ledger::pass_on_finished(const node_load& load) {
+bool share_ledger::pass_on_finished(const device_load& load) {
   double freed = 0;
   for (stage_id stage = 0; stage < shares_.size(); ++stage) {
     if (load.stages[stage].finished) {

@@ -6,10 +6,10 @@
 
 namespace spillway {
 
-/// The stages that run on a node's partitions, upstream first.
-std::vector<stage_id> stages_on_partitions(const plan& planned, int rank);
+/// The stages that run on a device's partitions, upstream first.
+std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device_id device);
 
-/// Lays the stages' shares out on a node's partitions, and keeps account of what each is owed.
+/// Lays the stages' shares out on a device's partitions, and keeps account of what each is owed.
 class share_ledger {
  public:
   /// A stage's part of one partition.
@@ -23,12 +23,12 @@ class share_ledger {
     duration limit{};
   };
 
-  share_ledger(const plan& planned, int rank);
+  share_ledger(const plan& planned, int rank, device_id device);
 
-  void update(const node_load& load);
+  void update(const device_load& load);
   /// Divides the finished stages' shares among the rest, in proportion. True if any had finished
   /// since the last call.
-  bool pass_on_finished(const node_load& load);
+  bool pass_on_finished(const device_load& load);
 
   /// The most owed first.
   [[nodiscard]] const std::vector<slice>& slices(std::size_t partition) const {
@@ -40,7 +40,7 @@ class share_ledger {
  private:
   void lay_out();
 
-  const plan& plan_;
+  std::vector<int> widths_;
   std::vector<double> shares_;
   std::vector<std::vector<slice>> slices_;
   std::vector<bool> had_work_;

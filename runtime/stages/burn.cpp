@@ -1,6 +1,7 @@
-#include <ctime>
+
 #include <spillway/plugin.hpp>
 
+#include "gpu/open_device.hpp"
 #include "runtime/data/time.hpp"
 #include "runtime/stages/bounded_option.hpp"
 #include "runtime/stages/built_in.hpp"
@@ -8,33 +9,17 @@
 namespace spillway {
 namespace {
 
-duration thread_cpu_time() {
-  timespec now{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return std::chrono::seconds(now.tv_sec) + duration(now.tv_nsec);
-}
-
-/// The thread's clock costs a system call, and the wall clock does not. The first never runs faster
-/// than the second, so spinning on the wall clock for what is left cannot overshoot.
-void spend(duration cpu_time) {
-  if (cpu_time == duration::zero()) {
-    return;
-  }
-  const duration end = thread_cpu_time() + cpu_time;
-  for (duration left = cpu_time; left > duration::zero(); left = end - thread_cpu_time()) {
-    const auto until = std::chrono::steady_clock::now() + left;
-    while (std::chrono::steady_clock::now() < until) {
-    }
-  }
-}
-
 duration milliseconds_option(const options& with, std::string_view key) {
   constexpr double day_ms = 86'400'000;
   return scaled(duration(1'000'000), find_between(with, key, 0.0, day_ms).value_or(0));
 }
 
+void spend(duration time) { gpu::current_stream()->burn(time); }
+
 class burn {
  public:
+  static inline const stage_traits traits{.devices = {"gpu", "cpu"}};
+
   explicit burn(const options& with)
       : step_time_(milliseconds_option(with, "ms")),
         start_time_(milliseconds_option(with, "start_ms")),
@@ -44,7 +29,7 @@ class burn {
   void start() const { spend(start_time_); }
 
   generator step(const task& input, context& ctx) const {
-    if (const int width = ctx.width(); width > 1) {
+    if (const int width = ctx.width(); width > 1 && !ctx.on_gpu()) {
       ctx.parallel_for(width, [&](std::size_t) { spend(step_time_ / width); });
     } else {
       spend(step_time_);

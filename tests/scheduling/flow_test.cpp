@@ -26,17 +26,21 @@ void expect_queues_within_limits(const virtual_cluster::node_state& node, const 
 
 void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, const plan& planned,
                                           run_time now) {
-  const int partitions = planned.cluster.cores[node.rank];
-  int running = 0;
-  for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
-    running += !node.lanes.waiting_stage(lane) && node.lanes.is_busy(lane) ? 1 : 0;
-    running -= node.lanes.is_parked(lane) ? 1 : 0;
-  }
-  for (stage_id stage = 0; running < partitions && stage < planned.stages.size(); ++stage) {
-    ASSERT_FALSE(node.flow.next(stage, now)) << planned.stages[stage].name << " could run";
-  }
-  for (lane_id lane = 0; running < partitions && lane < node.lanes.lanes(); ++lane) {
-    ASSERT_FALSE(node.lanes.is_parked(lane));
+  for (device_id device = 0; device < node.rules.size(); ++device) {
+    std::size_t idle = planned.cluster.partitions(node.rank, device);
+    bool any_parked = false;
+    for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
+      if (!node.lanes.waiting_stage(lane) && node.lanes.device_of(lane) == device) {
+        idle -= node.lanes.partitions_held(lane);
+        any_parked = any_parked || node.lanes.is_parked(lane);
+      }
+    }
+    for (stage_id stage = 0; idle > 0 && stage < planned.stages.size(); ++stage) {
+      ASSERT_FALSE(node.flow.next(stage, device, now))
+          << planned.stages[stage].name << " could run";
+    }
+    // On the host, a parked step moves to an idle core.
+    ASSERT_FALSE(idle > 0 && any_parked && device == host_device_id);
   }
 }
 

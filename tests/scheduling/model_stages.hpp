@@ -26,6 +26,7 @@ struct feed {
 };
 
 struct work {
+  static inline const stage_traits traits{.devices = {"gpu", "cpu"}};
   duration cost{};
   duration start_cost{};
 

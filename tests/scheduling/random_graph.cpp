@@ -29,7 +29,8 @@ std::string joined(const std::vector<std::string>& ids) {
 
 class modelled {
  public:
-  static inline const stage_traits traits{.outputs = {"side", "weights"}};
+  static inline const stage_traits traits{.outputs = {"side", "weights"},
+                                          .devices = {"gpu", "cpu"}};
   explicit modelled(stage_model model) : model_(std::move(model)) {}
 
   void finish(context& ctx) const {
@@ -148,6 +149,9 @@ class builder {
   void build() {
     shape.cores.resize(chance(2) ? 1 : 2 + below(3));
     std::ranges::generate(shape.cores, [&] { return 1 + static_cast<int>(below(3)); });
+    if (chance(3)) {
+      shape = with_gpus(shape.cores, 1 + static_cast<int>(below(2)));
+    }
     const std::size_t count = 3 + below(7);
     while (models.size() < count) {
       models.push_back(make_model());
@@ -242,7 +246,11 @@ class builder {
       stage.deadline(5ms);
     }
     if (chance(12)) {
-      stage.width(2);
+      stage.width(shape.gpus.empty() ? 2 : 0.5);
+    }
+    if (chance(2)) {
+      stage.devices(chance(2) ? std::vector<std::string>{"gpu", "cpu"}
+                              : std::vector<std::string>{"cpu"});
     }
     if (model.is != kind::stateful && chance(6)) {
       stage.instances(1 + below(3));

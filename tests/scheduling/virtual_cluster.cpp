@@ -4,6 +4,8 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "gpu/host/open_host.hpp"
+
 namespace spillway::test {
 namespace {
 using namespace std::chrono_literals;
@@ -11,9 +13,11 @@ using namespace std::chrono_literals;
 /// The clock of the stint that is being executed.
 run_time stint_clock;
 
-const std::shared_ptr<gpu::open_device>& host() {
-  static const auto opened = gpu::open({});
-  return opened;
+/// The host's memory and calls, under the description of whichever device is wanted.
+const std::shared_ptr<gpu::open_device>& host(device_id posing_as = host_device_id) {
+  static const auto cores = gpu::open_host({});
+  static const auto card = gpu::open_host({.kind = gpu::device_kind::gpu});
+  return posing_as == host_device_id ? cores : card;
 }
 
 class virtual_lane final : public lane_services {
@@ -32,20 +36,23 @@ class virtual_lane final : public lane_services {
   std::filesystem::path folder_;
 };
 
-bool is_running(const dispatcher& lanes, lane_id lane) {
-  return lanes.is_busy(lane) && !lanes.is_parked(lane);
-}
-
 }  // namespace
 
 void spend(duration time) { stint_clock += time; }
 
+cluster_shape with_gpus(std::vector<int> cores, int gpus_per_node) {
+  const gpu::device card{.kind = gpu::device_kind::gpu,
+                         .partitions = {32, 32, 32, 32},
+                         .memory_bytes = std::size_t{80} << 30};
+  return {cores, std::vector(cores.size(), std::vector(gpus_per_node, card))};
+}
+
 virtual_cluster::node_state::node_state(const plan& planned, int own_rank)
-    : rank(own_rank),
-      flow(planned, rank),
-      lanes(planned, rank, flow),
-      rules(make_policy(planned, rank)),
-      remaining(lanes.lanes()) {}
+    : rank(own_rank), flow(planned, rank), lanes(planned, rank, flow), remaining(lanes.lanes()) {
+  for (device_id device = 0; device < planned.cluster.devices(rank); ++device) {
+    rules.push_back(make_policy(planned, rank, device));
+  }
+}
 
 virtual_cluster::virtual_cluster(plan planned, std::uint64_t seed)
     : plan_(std::move(planned)), random_(seed) {
@@ -62,9 +69,11 @@ void virtual_cluster::at(run_time time, std::function<void()> event) {
 
 void virtual_cluster::review(node_state& node) {
   const bool active = node.lanes.review(now_);
-  std::vector<lease> leases = node.rules->decide(node.lanes.load(now_));
-  for (std::size_t partition = 0; partition < leases.size(); ++partition) {
-    node.lanes.install(partition, std::move(leases[partition]));
+  for (device_id device = 0; device < node.rules.size(); ++device) {
+    std::vector<lease> leases = node.rules[device]->decide(node.lanes.load(device, now_));
+    for (std::size_t partition = 0; partition < leases.size(); ++partition) {
+      node.lanes.install(device, partition, std::move(leases[partition]));
+    }
   }
   settle(node);
   node.under_review = active;
@@ -101,10 +110,10 @@ void virtual_cluster::settle(node_state& node, std::optional<lane_id> awake) {
 // The steps are taken at once, and the lane then stays busy for as long as they claimed to take.
 void virtual_cluster::execute(node_state& node, lane_id lane) {
   stint& work = node.lanes.work(lane);
-  auto& instance = node.instances[{work.stage, work.instance}];
+  auto& instance = node.instances[{work.stage, work.device, work.instance}];
   if (!instance) {
-    instance =
-        std::make_unique<stage_instance>(plan_, work.stage, node.rank, work.instance, host());
+    instance = std::make_unique<stage_instance>(
+        plan_, work.stage, node.rank, 100 * work.device + work.instance, host(work.device));
   }
   virtual_lane services;
   stint_clock = now_;
@@ -112,15 +121,27 @@ void virtual_cluster::execute(node_state& node, lane_id lane) {
   instance->execute(work, services);
   work.recalled = true;  // Its results must not show before its time is up.
   node.remaining[lane] = stint_clock - now_;
-  work.outcome.busy = node.remaining[lane] * plan_.stages[work.stage].width;
+  work.outcome.busy = node.remaining[lane];
+}
+
+// A step on a GPU goes as fast as the part of the card that it holds.
+double virtual_cluster::speed(const node_state& node, lane_id lane) const {
+  const dispatcher& lanes = node.lanes;
+  if (!lanes.is_busy(lane) || lanes.is_parked(lane)) {
+    return 0;
+  }
+  const device_id device = lanes.device_of(lane);
+  return device == host_device_id ? 1
+                                  : static_cast<double>(lanes.partitions_held(lane)) /
+                                        plan_.cluster.partitions(node.rank, device);
 }
 
 run_time virtual_cluster::next_event() const {
   run_time next = events_.empty() ? never : events_.begin()->first;
   for (const auto& node : nodes_) {
     for (lane_id lane = 0; lane < node->lanes.lanes(); ++lane) {
-      if (is_running(node->lanes, lane)) {
-        next = std::min(next, now_ + node->remaining[lane]);
+      if (const double rate = speed(*node, lane); rate > 0) {
+        next = std::min(next, now_ + std::chrono::ceil<duration>(node->remaining[lane] / rate));
       }
     }
   }
@@ -130,9 +151,7 @@ run_time virtual_cluster::next_event() const {
 void virtual_cluster::advance(run_time until) {
   for (const auto& node : nodes_) {
     for (lane_id lane = 0; lane < node->lanes.lanes(); ++lane) {
-      if (is_running(node->lanes, lane)) {
-        node->remaining[lane] -= until - now_;
-      }
+      node->remaining[lane] -= std::chrono::ceil<duration>((until - now_) * speed(*node, lane));
     }
   }
   now_ = until;
@@ -204,10 +223,17 @@ json virtual_cluster::report() const {
                      judge.status(), judge.error());
 }
 
-duration virtual_cluster::served(std::string_view name) {
+duration virtual_cluster::served(std::string_view name, gpu::device_kind kind) {
   duration total{};
   for (const auto& node : nodes_) {
-    total += node->lanes.load(now_).stages[id(name)].served;
+    for (device_id device = 0; device < node->rules.size(); ++device) {
+      const duration time = node->lanes.load(device, now_).stages[id(name)].served;
+      if (device == host_device_id) {
+        total += kind == gpu::device_kind::cpu ? time : 0ns;
+      } else if (kind == gpu::device_kind::gpu) {
+        total += time / plan_.cluster.partitions(node->rank, device);
+      }
+    }
   }
   return total;
 }

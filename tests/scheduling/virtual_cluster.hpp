@@ -14,8 +14,11 @@
 
 namespace spillway::test {
 
-/// For a stage in a virtual cluster: its step takes this long.
+/// For a stage in a virtual cluster: its step takes this long, on one core or on a whole GPU.
 void spend(duration time);
+
+/// A cluster with this many GPUs of four partitions on each node.
+cluster_shape with_gpus(std::vector<int> cores, int gpus_per_node);
 
 /// Runs the real flow, dispatcher, policies and stages of every node on one thread, in virtual
 /// time. Threads, links and actors are replaced by events, with seeded delays.
@@ -27,8 +30,9 @@ class virtual_cluster {
     int rank;
     node_flow flow;
     dispatcher lanes;
-    std::unique_ptr<policy> rules;
-    std::map<std::pair<stage_id, std::size_t>, std::unique_ptr<stage_instance>> instances;
+    std::vector<std::unique_ptr<policy>> rules;
+    std::map<std::tuple<stage_id, device_id, std::size_t>, std::unique_ptr<stage_instance>>
+        instances;
     /// By lane: the time that its stint still needs.
     std::vector<duration> remaining;
     bool under_review = false;
@@ -50,8 +54,8 @@ class virtual_cluster {
   /// As the coordinator would judge it now.
   [[nodiscard]] coordinator verdict() const;
   [[nodiscard]] json report() const;
-  /// Partition time so far, over all nodes.
-  [[nodiscard]] duration served(std::string_view name);
+  /// Time so far on all cores, or on all GPUs, each of which counts as one.
+  [[nodiscard]] duration served(std::string_view name, gpu::device_kind kind = {});
 
  private:
   void at(run_time time, std::function<void()> event);
@@ -60,6 +64,7 @@ class virtual_cluster {
   void review(node_state& node);
   void advance(run_time until);
   bool complete_one();
+  [[nodiscard]] double speed(const node_state& node, lane_id lane) const;
   [[nodiscard]] run_time next_event() const;
 
   plan plan_;

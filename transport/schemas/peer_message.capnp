@@ -92,6 +92,7 @@ struct StageProgress {
   borrowed @7 :Int64;
   occupied @8 :Int64;
   latency @9 :List(UInt64);
+  overflowed @10 :Int64;
 }
 
 struct NodeProgress {
@@ -103,6 +104,7 @@ struct NodeProgress {
   messagesSent @5 :UInt64;
   messagesReceived @6 :UInt64;
   waits @7 :List(Text);
+  energyJoules @8 :Float64;
 }
 
 struct NodeUpdate {

@@ -1,4 +1,4 @@
-#include "runtime/node/host_lane.hpp"
+#include "runtime/node/lane_thread.hpp"
 
 #include "gpu/host/thread_tuning.hpp"
 #include "runtime/execution/parallel_loop.hpp"
@@ -14,31 +14,34 @@ thread_local bool inside_loop = false;
 
 }  // namespace
 
-host_lane::host_lane(engine& owner, lane_id id)
+lane_thread::lane_thread(engine& owner, lane_id id)
     : engine_(owner),
       id_(id),
-      on_partition_(!owner.dispatcher_.waiting_stage(id)),
+      device_(owner.dispatcher_.device_of(id)),
+      on_core_(device_ == host_device_id && !owner.dispatcher_.waiting_stage(id)),
       partition_(owner.dispatcher_.partition_of(id)) {
   std::string name = "lane " + std::to_string(partition_);
-  if (!on_partition_) {
+  if (device_ != host_device_id) {
+    name = "gpu lane";
+  } else if (!on_core_) {
     name = owner.plan_.stages[*owner.dispatcher_.waiting_stage(id)].name;
   } else if (owner.dispatcher_.is_background(id)) {
     background_.emplace("background");
     name = "minder";
   }
   thread_ = std::thread([this, name] { serve(name); });
-  if (on_partition_) {
+  if (on_core_) {
     follow_partition();
   }
 }
 
-void host_lane::close() {
+void lane_thread::close() {
   closing_ = true;
   bell_.ring();
   thread_.join();
 }
 
-void host_lane::start_work(bool wake) {
+void lane_thread::start_work(bool wake) {
   has_work_ = true;
   if (wake) {
     bell_.ring();
@@ -46,7 +49,7 @@ void host_lane::start_work(bool wake) {
 }
 
 // Two moves may race, so each looks again until the threads are where the last one said.
-void host_lane::follow_partition() {
+void lane_thread::follow_partition() {
   std::size_t partition = 0;
   do {
     partition = partition_;
@@ -58,9 +61,9 @@ void host_lane::follow_partition() {
   } while (partition != partition_);
 }
 
-void host_lane::serve(const std::string& name) {
+void lane_thread::serve(const std::string& name) {
   gpu::name_thread(name);
-  if (!on_partition_ || background_) {
+  if (!on_core_ || background_) {
     gpu::prefer_quick_wakeups();
   }
   run_time wake_at = never;
@@ -78,9 +81,20 @@ void host_lane::serve(const std::string& name) {
   }
 }
 
-void host_lane::execute() {
+void lane_thread::execute() {
   stint& work = engine_.dispatcher_.work(id_);
-  engine_.devices_[0]->stream_on(0, 1, {}).enter();
+  const auto [first, count] = engine_.dispatcher_.extent_of(id_);
+  const bool behind = engine_.dispatcher_.is_background(id_);
+  gpu::stream* entered = nullptr;
+  try {
+    entered = &engine_.devices_[device_]->stream_on(
+        first, count, behind ? gpu::urgency::background : gpu::urgency::foreground);
+    entered->enter();
+  } catch (const std::exception& error) {
+    work.outcome.failure = "stage \"" + engine_.plan_.stages[work.stage].name +
+                           "\" cannot use its GPU: " + error.what();
+    return;
+  }
   const duration before = gpu::thread_cpu_time();
   if (shared_loop* loop = engine_.dispatcher_.loop_to_help(id_)) {
     inside_loop = true;
@@ -90,10 +104,11 @@ void host_lane::execute() {
     engine_.instance_for(work).execute(work, *this);
   }
   work.outcome.busy = gpu::thread_cpu_time() - before;
+  entered->leave();
 }
 
 // The dispatcher sees to it that the node's own lanes never starve a step. Other programs can.
-void host_lane::execute_in_background() {
+void lane_thread::execute_in_background() {
   duration held{};
   duration used = background_->cpu_time();
   bool rescued = false;
@@ -118,7 +133,7 @@ void host_lane::execute_in_background() {
   }
 }
 
-void host_lane::with_locks(const std::function<void()>& call) {
+void lane_thread::with_locks(const std::function<void()>& call) {
   if (background_) {
     background_->ask_minder(call);
   } else {
@@ -126,8 +141,8 @@ void host_lane::with_locks(const std::function<void()>& call) {
   }
 }
 
-void host_lane::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
-  if (count < 2 || inside_loop || !on_partition_ || engine_.settings_.cores.size() == 1) {
+void lane_thread::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
+  if (count < 2 || inside_loop || !on_core_ || engine_.settings_.cores.size() == 1) {
     for (std::size_t iteration = 0; iteration < count; ++iteration) {
       body(iteration);
     }
@@ -148,10 +163,10 @@ void host_lane::parallel_for(std::size_t count, const std::function<void(std::si
   }
 }
 
-void host_lane::notify(const std::string& line) {
+void lane_thread::notify(const std::string& line) {
   with_locks([&] { engine_.on_.notify(line); });
 }
 
-const std::filesystem::path& host_lane::run_folder() const { return engine_.settings_.out; }
+const std::filesystem::path& lane_thread::run_folder() const { return engine_.settings_.out; }
 
 }  // namespace spillway

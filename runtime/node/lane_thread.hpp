@@ -9,11 +9,11 @@
 
 namespace spillway {
 
-/// A thread that runs the stints of one lane. That of a background lane only minds the thread that
-/// does, so that the engine's lock is never parked.
-class host_lane final : public lane_services {
+/// A thread that runs the stints of one lane. That of a background lane on the host only minds
+/// the thread that does, so that the engine's lock is never parked. On a GPU it submits the work.
+class lane_thread final : public lane_services {
  public:
-  host_lane(engine& owner, lane_id id);
+  lane_thread(engine& owner, lane_id id);
 
   /// The dispatcher has given it work. A lane that gave itself the work needs no waking.
   void start_work(bool wake);
@@ -37,7 +37,8 @@ class host_lane final : public lane_services {
 
   engine& engine_;
   const lane_id id_;
-  const bool on_partition_;
+  const device_id device_;
+  const bool on_core_;
   std::atomic<std::size_t> partition_;
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> closing_ = false;

@@ -1,0 +1,175 @@
+#include "runtime/pipeline/seating.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/pipeline/placement.hpp"
+
+namespace spillway {
+namespace {
+using gpu::device_kind;
+
+/// One device of the run. Placement sees each as a node with a core for each partition.
+struct site {
+  int rank;
+  device_id device;
+};
+
+std::vector<site> sites_of(const cluster_shape& cluster, device_kind kind) {
+  std::vector<site> sites;
+  for (int rank = 0; rank < std::ssize(cluster.cores); ++rank) {
+    for (device_id device = 0; device < cluster.devices(rank); ++device) {
+      if ((device == host_device_id) == (kind == device_kind::cpu)) {
+        sites.push_back({rank, device});
+      }
+    }
+  }
+  return sites;
+}
+
+std::vector<int> sites_on(const std::vector<site>& sites, const std::vector<int>& ranks) {
+  std::vector<int> found;
+  for (const int rank : ranks) {
+    const auto [first, last] = std::ranges::equal_range(sites, rank, {}, &site::rank);
+    for (auto each = first; each != last; ++each) {
+      found.push_back(static_cast<int>(each - sites.begin()));
+    }
+  }
+  return found;
+}
+
+/// In gigabytes a second. Two GPUs of one node with no link of their own still beat two nodes.
+double link_speed(const cluster_shape& cluster, site from, site to) {
+  if (from.device == host_device_id) {
+    return 0;
+  }
+  double speed = from.rank == to.rank ? 1 : 0;
+  for (const gpu::device_link& link : cluster.gpu(from.rank, from.device).links) {
+    if (link.to == cluster.gpu(to.rank, to.device).uuid) {
+      speed = std::max(speed, link.gigabytes_per_second);
+    }
+  }
+  return speed;
+}
+
+std::size_t most_sites(const planned_stage& stage) {
+  const bool is_followed = std::ranges::any_of(
+      stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
+  return stage.gather || is_followed
+             ? 1
+             : stage.instances.value_or(std::numeric_limits<std::size_t>::max());
+}
+
+/// For each stage, those that it shares an edge with.
+std::vector<std::vector<stage_id>> neighbours_in(const plan& planned) {
+  std::vector<std::vector<stage_id>> neighbours(planned.stages.size());
+  for (stage_id id = 0; id < planned.stages.size(); ++id) {
+    std::vector<stage_id> upstream = planned.stages[id].inputs;
+    for (const followed_output& leader : planned.stages[id].follows) {
+      upstream.push_back(leader.stage);
+    }
+    for (const stage_id other : upstream) {
+      neighbours[id].push_back(other);
+      neighbours[other].push_back(id);
+    }
+  }
+  return neighbours;
+}
+
+/// Divides the stage's `instances` among its seats, and returns how many are left over.
+std::size_t seat_on_sites(planned_stage& stage, const stage_needs& needs, const placement& placed,
+                          const std::vector<site>& sites, const cluster_shape& cluster) {
+  std::size_t left = stage.instances.value_or(std::numeric_limits<std::size_t>::max());
+  std::size_t seats_left = placed.hosts.size();
+  for (const int number : placed.hosts) {
+    const auto [rank, device] = sites[number];
+    const int partitions = cluster.partitions(rank, device);
+    const int per_unit = device == host_device_id ? 1 : partitions;
+    const int width = needs.width ? static_cast<int>(std::ceil(*needs.width * per_unit)) : 1;
+    const std::size_t instances =
+        std::min<std::size_t>((left - 1) / seats_left-- + 1, partitions / width);
+    left -= instances;
+    stage.width = width;
+    stage.seats[rank].push_back({device, placed.guaranteed[number], width, instances});
+    stage.guaranteed[rank] += placed.guaranteed[number] / per_unit;
+    if (!stage.runs_on(rank)) {
+      stage.hosts.push_back(rank);
+    }
+  }
+  return left;
+}
+
+void add_overflow_seats(planned_stage& stage, device_kind preferred, std::size_t instances,
+                        const cluster_shape& cluster) {
+  for (const int rank : stage.hosts) {
+    for (device_id device = 0; instances > 0 && device < cluster.devices(rank); ++device) {
+      if ((device == host_device_id) != (preferred == device_kind::cpu)) {
+        const std::size_t here = std::min<std::size_t>(instances, cluster.partitions(rank, device));
+        stage.seats[rank].push_back({.device = device, .instances = here, .overflow = true});
+        instances -= here;
+      }
+    }
+  }
+}
+
+void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind kind) {
+  const cluster_shape& cluster = planned.cluster;
+  const std::vector<site> sites = sites_of(cluster, kind);
+  std::vector<stage_id> members;
+  for (stage_id id = 0; id < needs.size(); ++id) {
+    if (needs[id].kind == kind) {
+      members.push_back(id);
+    }
+  }
+  const auto neighbours = neighbours_in(planned);
+  std::vector<placement_request> requests;
+  for (const stage_id id : members) {
+    const planned_stage& stage = planned.stages[id];
+    requests.push_back({sites_on(sites, needs[id].allowed), sites_on(sites, needs[id].candidates),
+                        most_sites(stage), stage.takes_partition(), stage.share});
+    for (const stage_id other : neighbours[id]) {
+      if (needs[other].kind == kind) {
+        requests.back().neighbours.push_back(std::ranges::lower_bound(members, other) -
+                                             members.begin());
+      }
+    }
+  }
+  std::vector<int> partitions(sites.size());
+  std::ranges::transform(sites, partitions.begin(),
+                         [&](site each) { return cluster.partitions(each.rank, each.device); });
+  const std::vector<placement> placed = place_stages(requests, partitions, [&](int from, int to) {
+    return link_speed(cluster, sites[from], sites[to]);
+  });
+
+  for (std::size_t member = 0; member < members.size(); ++member) {
+    planned_stage& stage = planned.stages[members[member]];
+    stage.seats.resize(planned.nodes());
+    stage.guaranteed.resize(planned.nodes());
+    const stage_needs& own = needs[members[member]];
+    const std::size_t spare_instances = seat_on_sites(stage, own, placed[member], sites, cluster);
+    // Overflow is a loan, and a silo makes none.
+    if (own.may_overflow && planned.policy != "silo") {
+      add_overflow_seats(stage, kind, spare_instances, cluster);
+    }
+  }
+}
+
+}  // namespace
+
+void seat_stages(plan& planned, const std::vector<stage_needs>& needs) {
+  seat_kind(planned, needs, device_kind::cpu);
+  seat_kind(planned, needs, device_kind::gpu);
+}
+
+device_kind kind_of(const planned_stage& stage) {
+  return stage.seats[stage.hosts.front()].front().device == host_device_id ? device_kind::cpu
+                                                                           : device_kind::gpu;
+}
+
+const seat* seat_on(const planned_stage& stage, int rank, device_id device) {
+  const auto found = std::ranges::find(stage.seats[rank], device, &seat::device);
+  return found == stage.seats[rank].end() ? nullptr : &*found;
+}
+
+}  // namespace spillway

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/pipeline/needs.hpp"
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway {
+
+/// Gives each stage its hosts, seats and guarantees. The cores and the GPUs are placed separately,
+/// each among the stages that prefer them. `needs` is by stage.
+void seat_stages(plan& planned, const std::vector<stage_needs>& needs);
+
+/// The kind of device that a seated stage prefers.
+gpu::device_kind kind_of(const planned_stage& stage);
+/// Null if the stage does not run there.
+const seat* seat_on(const planned_stage& stage, int rank, device_id device);
+
+}  // namespace spillway
