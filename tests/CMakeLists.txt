@@ -30,6 +30,8 @@ spillway_add_tests(transport)
 if(TARGET upscale)
   spillway_add_tests(upscale upscale_core)
   add_dependencies(upscale_tests upscale spillway_command)
+  # It does a GPU's arithmetic in loops of its own.
+  set_source_files_properties(upscale/mixed_precision_test.cpp PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 spillway_add_tests(pipeline)

@@ -18,3 +18,17 @@ target_link_libraries(upscale_core
 file(GLOB stages CONFIGURE_DEPENDS stages/*.cpp)
 spillway_add_plugin(upscale ${stages})
 target_link_libraries(upscale PRIVATE upscale_core)
+
+if(SPILLWAY_HAS_CUDA)
+  add_library(upscale_cublas STATIC cuda/cublas.cpp)
+  target_compile_features(upscale_cublas PUBLIC cxx_std_20)
+  target_include_directories(upscale_cublas PUBLIC .)
+  target_link_libraries(upscale_cublas PUBLIC CUDA::cublasLt CUDA::cudart)
+
+  # Not a plug-in itself: the plug-in loads it from beside itself, on a GPU alone.
+  spillway_add_plugin(upscale_cuda cuda/module.cpp cuda/launch.cu)
+  spillway_use_cuda(upscale_cuda)
+  target_link_libraries(upscale_cuda PRIVATE upscale_cublas)
+  target_compile_definitions(upscale PRIVATE UPSCALE_HAS_CUDA)
+  add_dependencies(upscale upscale_cuda)
+endif()

@@ -71,6 +71,12 @@ class network {
                                const parallel_for& spread) = 0;
 };
 
+/// For implementations. These throw std::invalid_argument where sizes do not fit `shape`.
+void check_parameters(const network_shape& shape, std::span<const float> parameters);
+void check_inputs(const network_shape& shape, const squares& inputs);
+void check_examples(const network_shape& shape, const examples& batch,
+                    std::span<const float> gradient);
+
 /// A network on the host's cores. It starts no threads of its own.
 std::unique_ptr<network> make_onednn_network(const network_shape& shape);
 

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <dnnl.hpp>
 #include <numeric>
-#include <stdexcept>
 
 #include "network.hpp"
 
@@ -161,12 +160,13 @@ class onednn_network final : public network {
       : shape_(shape), parameters_(shape.parameter_count()) {}
 
   void set_parameters(std::span<const float> parameters) override {
-    expect(parameters.size() == parameters_.size(), "the weights are of another network");
+    check_parameters(shape_, parameters);
     std::copy(parameters.begin(), parameters.end(), parameters_.begin());
     parameters_loaded_ = false;
   }
 
   std::vector<float> forward(const squares& inputs, const parallel_for& spread) override {
+    check_inputs(shape_, inputs);
     prepare(inputs, false);
     std::vector<float> outputs(inputs.count() * output_size());
     spread(inputs.count(), [&](std::size_t i) {
@@ -178,11 +178,9 @@ class onednn_network final : public network {
 
   double differentiate(const examples& batch, std::span<float> gradient,
                        const parallel_for& spread) override {
+    check_examples(shape_, batch, gradient);
     prepare(batch.inputs, true);
     const std::size_t count = batch.inputs.count();
-    expect(batch.targets.size() == count * output_size() && batch.importance.size() == count &&
-               gradient.size() == parameters_.size(),
-           "a batch's inputs, targets, importance and gradient do not match in size");
     std::vector<double> losses(count);
     spread(count, [&](std::size_t i) {
       const auto output = workspaces_[i].forward(layers_, batch.inputs, i);
@@ -203,20 +201,11 @@ class onednn_network final : public network {
   }
 
  private:
-  static void expect(bool holds, const char* otherwise) {
-    if (!holds) {
-      throw std::invalid_argument(otherwise);
-    }
-  }
-
   [[nodiscard]] std::size_t output_size() const {
     return layers_.back().output.get_size() / sizeof(float);
   }
 
   void prepare(const squares& inputs, bool learns) {
-    expect(shape_.output_side(inputs.side) > 0 && inputs.count() > 0 &&
-               inputs.count() * inputs.side * inputs.side == inputs.values.size(),
-           "a batch must hold whole squares that are wider than the network's margins");
     stay_on_this_thread();
     if (inputs.side != side_ || (learns && !layers_.front().to_weights)) {
       workspaces_.clear();

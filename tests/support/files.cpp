@@ -8,8 +8,18 @@
 namespace spillway::test {
 namespace fs = std::filesystem;
 
-fs::path source_dir() { return SPILLWAY_SOURCE_DIR; }
-fs::path binary_dir() { return SPILLWAY_BINARY_DIR; }
+namespace {
+
+/// An unpacked GPU bundle stands for both the checkout and the build folder.
+fs::path bundle_or(const char* folder) {
+  const char* bundle = std::getenv("SPILLWAY_BUNDLE");
+  return bundle != nullptr ? bundle : folder;
+}
+
+}  // namespace
+
+fs::path source_dir() { return bundle_or(SPILLWAY_SOURCE_DIR); }
+fs::path binary_dir() { return bundle_or(SPILLWAY_BINARY_DIR); }
 fs::path shared_path(std::string_view relative) {
   return source_dir().parent_path() / "shared" / relative;
 }

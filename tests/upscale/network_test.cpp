@@ -12,14 +12,6 @@
 namespace upscale {
 namespace {
 
-std::vector<float> noise(std::size_t count, unsigned seed, float deviation = 1) {
-  std::mt19937 random(seed);
-  std::normal_distribution<float> value(0, deviation);
-  std::vector<float> result(count);
-  std::generate(result.begin(), result.end(), [&] { return value(random); });
-  return result;
-}
-
 /// The network's definition, in plain loops and double precision.
 std::vector<double> reference_forward(const network_shape& shape, std::span<const double> weights,
                                       std::span<const float> input, int side) {

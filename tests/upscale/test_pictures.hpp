@@ -1,12 +1,22 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <random>
+#include <vector>
 
 #include "bicubic.hpp"
 #include "picture.hpp"
 
 namespace upscale {
+
+inline std::vector<float> noise(std::size_t count, unsigned seed, float deviation = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> value(0, deviation);
+  std::vector<float> result(count);
+  std::generate(result.begin(), result.end(), [&] { return value(random); });
+  return result;
+}
 
 /// Overlapping discs: sharp edges in every direction, which bicubic blurs and a network can learn.
 inline picture discs(int width, int height, unsigned seed = 1) {

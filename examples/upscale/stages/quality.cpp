@@ -47,7 +47,7 @@ class score {
 /// `infer` and `render` would, and writes quality.json.
 class quality {
  public:
-  static inline const stage_traits traits{.writes_files = true};
+  static inline const stage_traits traits{.writes_files = true, .devices = network_devices()};
 
   void step(const task& final_weights, context& ctx) {
     received_.set_tensor(final_weights.field("fine_tuned") ? "psnr_db" : "train_psnr_db",
@@ -56,7 +56,7 @@ class quality {
   }
 
   generator finish(context& ctx) {
-    const auto model = make_onednn_network(model_shape);
+    const auto model = make_network(ctx);
     json report = received_.field("catalogue");
     std::map<std::string, score> scores;
     for (json& photo : report["photos"]) {

@@ -82,7 +82,9 @@ generator tiles(const task& request) {
 /// Adds to each tile the detail that the newest weights predict.
 class infer {
  public:
-  void start() { model_ = make_onednn_network(model_shape); }
+  static inline const stage_traits traits{.devices = network_devices()};
+
+  void start(context& ctx) { model_ = make_network(ctx); }
 
   void step(const spillway::batch& tiles, context& ctx) {
     if (version_ != ctx.version()) {

@@ -25,6 +25,11 @@ void add_training(spillway::registry& stages);
 void add_serving(spillway::registry& stages);
 void add_quality(spillway::registry& stages);
 
+/// The kinds of device that the network has been built for, the better first.
+std::vector<std::string> network_devices();
+/// The network on the stage's own device. Use it only in that stage's calls.
+std::unique_ptr<network> make_network(context& ctx);
+
 /// Where `photos` leaves a photo for the stages that follow its catalogue. Reading it again from
 /// there keeps memory bounded, however many photos there are.
 inline std::filesystem::path original_path(const context& ctx, const std::string& name) {

@@ -75,7 +75,7 @@ class patches {
 /// goes, and its last ones also on `final`, for a stage that must not miss them.
 class learning_stage {
  public:
-  void start() { model_ = make_onednn_network(model_shape); }
+  void start(context& ctx) { model_ = make_network(ctx); }
 
  protected:
   learning_stage(const options& with, double usual_rate, int usual_interval)
@@ -120,7 +120,7 @@ class learning_stage {
 /// Learns from scratch, with every pixel's error counting alike.
 class train : public learning_stage {
  public:
-  static inline const stage_traits traits{.outputs = {"final"}};
+  static inline const stage_traits traits{.outputs = {"final"}, .devices = network_devices()};
 
   explicit train(const options& with) : learning_stage(with, 0.005, 50) {}
 
@@ -169,7 +169,8 @@ class train : public learning_stage {
 /// bicubic's error on its photo, so a decibel is worth about the same on all of them.
 class fine_tune : public learning_stage {
  public:
-  static inline const stage_traits traits{.outputs = {"final", "progress"}};
+  static inline const stage_traits traits{.outputs = {"final", "progress"},
+                                          .devices = network_devices()};
 
   explicit fine_tune(const options& with) : learning_stage(with, 0.001, 25) {}
 
