@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "runtime/data/tensor_body.hpp"
+#include "runtime/data/device_tensor.hpp"
+#include "runtime/memory/node_memory.hpp"
+#include "runtime/memory/storage.hpp"
+#include "runtime/memory/tenant.hpp"
 
 namespace spillway {
 namespace {
@@ -40,10 +43,43 @@ dtype from_dlpack_type(DLDataType given) {
                   given.bits, given.lanes));
 }
 
+std::shared_ptr<gpu::open_device> gpu_numbered(int ordinal) {
+  const tenant* const caller = tenant::current();
+  if (auto device = caller != nullptr ? caller->node().gpu_numbered(ordinal) : nullptr) {
+    return device;
+  }
+  throw std::invalid_argument(fmt::format(
+      "the tensor is on GPU {}, and can be taken only in a stage's call, on a node whose stages "
+      "use that GPU",
+      ordinal));
+}
+
+/// Gives `body` the bytes that its strides reach from `first`, which may lie on both sides of it.
+void attach_gpu_memory(tensor_body& body, const std::shared_ptr<std::byte>& first, int ordinal) {
+  const auto bytes = static_cast<std::ptrdiff_t>(detail::element_bytes(body.type));
+  std::ptrdiff_t before = 0;
+  std::ptrdiff_t after = body.size > 0 ? bytes : 0;
+  for (std::size_t axis = 0; axis < body.dimensions && body.size > 0; ++axis) {
+    const std::ptrdiff_t reach = (body.shape[axis] - 1) * body.strides[axis] * bytes;
+    (reach < 0 ? before : after) += std::abs(reach);
+  }
+  const gpu::buffer reached{{first, first.get() - before},
+                            static_cast<std::size_t>(before + after)};
+  detail::attach(body, std::make_shared<storage>(gpu_numbered(ordinal), reached));
+  body.offset = before;
+}
+
 struct exported {
   tensor_body body;
   DLManagedTensor managed;
 };
+
+void release(DLManagedTensor* managed) {
+  const std::unique_ptr<exported> done(static_cast<exported*>(managed->manager_ctx));
+  if (done->body.stored != nullptr) {
+    done->body.stored->unpin();
+  }
+}
 
 }  // namespace
 
@@ -54,10 +90,12 @@ tensor tensor::from_dlpack(DLManagedTensor* source) {
     }
   });
   const DLTensor& given = source->dl_tensor;
-  if (given.device.device_type != kDLCPU) {
+  const DLDeviceType where = given.device.device_type;
+  if (where != kDLCPU && where != kDLCUDAHost && where != kDLCUDA) {
     throw std::invalid_argument(
-        fmt::format("the tensor is on DLPack device type {}, but only host memory is supported",
-                    static_cast<int>(given.device.device_type)));
+        fmt::format("the tensor is on DLPack device type {}, but only host and CUDA memory "
+                    "are supported",
+                    static_cast<int>(where)));
   }
   tensor_body body = detail::lay_out(from_dlpack_type(given.dtype),
                                      {given.shape, static_cast<std::size_t>(given.ndim)});
@@ -65,22 +103,33 @@ tensor tensor::from_dlpack(DLManagedTensor* source) {
     std::copy_n(given.strides, body.dimensions, body.strides.begin());
   }
   body.foreign = true;
-  body.data = {owner, static_cast<std::byte*>(given.data) + given.byte_offset};
+  std::shared_ptr<std::byte> first(owner, static_cast<std::byte*>(given.data) + given.byte_offset);
+  if (where == kDLCUDA) {
+    attach_gpu_memory(body, first, given.device.device_id);
+  } else {
+    body.data = std::move(first);
+  }
   return tensor_access::from_body(std::move(body));
 }
 
 DLManagedTensor* tensor::to_dlpack() const {
+  storage* const stored = body_->stored;
+  DLDevice device{kDLCPU, 0};
+  if (on_gpu()) {
+    device = {kDLCUDA, stored->device()->description().ordinal};
+    finish_current_stream();  // The taker may read on any stream.
+  }
+  std::byte* const first = stored != nullptr ? stored->pin() + body_->offset : body_->data.get();
   auto* const result = new exported{*body_, {}};
-  result->managed = {
-      .dl_tensor = {.data = result->body.data.get(),
-                    .device = {kDLCPU, 0},
-                    .ndim = static_cast<int>(result->body.dimensions),
-                    .dtype = to_dlpack_type(type()),
-                    .shape = result->body.shape.data(),
-                    .strides = result->body.strides.data(),
-                    .byte_offset = 0},
-      .manager_ctx = result,
-      .deleter = [](DLManagedTensor* self) { delete static_cast<exported*>(self->manager_ctx); }};
+  result->managed = {.dl_tensor = {.data = first,
+                                   .device = device,
+                                   .ndim = static_cast<int>(result->body.dimensions),
+                                   .dtype = to_dlpack_type(type()),
+                                   .shape = result->body.shape.data(),
+                                   .strides = result->body.strides.data(),
+                                   .byte_offset = 0},
+                     .manager_ctx = result,
+                     .deleter = release};
   return &result->managed;
 }
 

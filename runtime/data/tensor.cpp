@@ -5,7 +5,9 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/data/device_tensor.hpp"
 #include "runtime/data/tensor_body.hpp"
+#include "runtime/memory/storage.hpp"
 
 namespace spillway {
 namespace detail {
@@ -59,12 +61,8 @@ std::byte* pack(const tensor_body& source, std::size_t axis, const std::byte* fr
   return to;
 }
 
-tensor packed_copy(const tensor_body& source) {
-  tensor_body copy = allocate(source.type, {source.shape.data(), source.dimensions});
-  if (copy.size > 0) {
-    pack(source, 0, source.data.get(), copy.data.get());
-  }
-  return tensor_access::from_body(std::move(copy));
+std::byte* first_on_host(const tensor_body& body) {
+  return body.stored == nullptr ? body.data.get() : body.stored->host_address() + body.offset;
 }
 
 void expect_axis(const tensor_body& body, std::size_t axis) {
@@ -109,12 +107,27 @@ tensor_body lay_out(dtype type, std::span<const std::int64_t> shape) {
   return body;
 }
 
+void pack_on_host(const tensor_body& source, std::byte* to) {
+  if (source.size > 0) {
+    pack(source, 0, first_on_host(source), to);
+  }
+}
+
+tensor host_copy(const tensor_body& source) {
+  tensor_body copy = allocate(source.type, {source.shape.data(), source.dimensions});
+  pack_on_host(source, copy.data.get());
+  return tensor_access::from_body(std::move(copy));
+}
+
 tensor tensor_access::from_body(tensor_body body) {
   return tensor(std::make_shared<const tensor_body>(std::move(body)));
 }
 
 gpu::buffer tensor_access::packed(const tensor& of) {
-  return {of.contiguous().body_->data, of.size_bytes()};
+  if (!of.is_contiguous()) {
+    return packed(host_copy(*of.body_));
+  }
+  return {{of.body_->data, first_on_host(*of.body_)}, of.size_bytes()};
 }
 
 tensor tensor_access::unpack(dtype type, std::span<const std::int64_t> shape,
@@ -168,21 +181,31 @@ std::span<const std::byte> tensor::bytes() const {
   if (!is_contiguous()) {
     throw std::invalid_argument("the tensor is a strided view: call contiguous() to read it");
   }
-  return {body_->data.get(), size_bytes()};
+  return {detail::first_on_host(*body_), size_bytes()};
 }
 
 std::span<std::byte> tensor::mutable_bytes() {
+  if (on_gpu()) {
+    *this = detail::host_copy(*body_);
+  }
+  return {static_cast<std::byte*>(mutable_data()), size_bytes()};
+}
+
+bool tensor::on_gpu() const { return body_->stored != nullptr && body_->stored->on_gpu(); }
+
+const void* tensor::data() const {
+  return body_->stored == nullptr ? body_->data.get() : body_->stored->address() + body_->offset;
+}
+
+void* tensor::mutable_data() {
   if (body_.use_count() > 1 || body_->data.use_count() > 1 || body_->foreign || !is_contiguous()) {
-    *this = detail::packed_copy(*body_);
+    *this = detail::copy_beside(*this);
   }
   // Orders the writes to come after the reads of whoever last let go.
   std::atomic_thread_fence(std::memory_order_acquire);
-  return {body_->data.get(), size_bytes()};
+  return body_->stored == nullptr ? body_->data.get()
+                                  : body_->stored->address_for_writing() + body_->offset;
 }
-
-bool tensor::on_gpu() const { return false; }
-const void* tensor::data() const { return body_->data.get(); }
-void* tensor::mutable_data() { return mutable_bytes().data(); }
 
 bool tensor::is_contiguous() const {
   std::int64_t expected = 1;
@@ -195,7 +218,7 @@ bool tensor::is_contiguous() const {
   return true;
 }
 
-tensor tensor::contiguous() const { return is_contiguous() ? *this : detail::packed_copy(*body_); }
+tensor tensor::contiguous() const { return is_contiguous() ? *this : detail::copy_beside(*this); }
 
 tensor tensor::transposed(std::size_t first, std::size_t second) const {
   detail::expect_axis(*body_, std::max(first, second));
@@ -219,7 +242,12 @@ tensor tensor::sliced(std::size_t axis, std::int64_t start, std::int64_t stop,
   view.size = length == 0 ? 0 : size() / length * view.shape[axis];
   if (view.size > 0) {
     const auto bytes = static_cast<std::int64_t>(detail::element_bytes(type()));
-    view.data = {body_->data, body_->data.get() + start * view.strides[axis] * bytes};
+    const std::ptrdiff_t skipped = start * view.strides[axis] * bytes;
+    if (view.stored != nullptr) {
+      view.offset += skipped;
+    } else {
+      view.data = {body_->data, body_->data.get() + skipped};
+    }
     view.strides[axis] *= std::min(step, length);
   }
   return tensor_access::from_body(std::move(view));

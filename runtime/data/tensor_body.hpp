@@ -8,6 +8,10 @@
 
 #include "gpu/buffer.hpp"
 
+namespace spillway {
+class storage;
+}
+
 namespace spillway::detail {
 
 inline constexpr std::size_t max_dimensions = 8;
@@ -20,8 +24,11 @@ struct tensor_body {
   std::size_t size = 0;
   std::array<std::int64_t, max_dimensions> shape{};
   std::array<std::int64_t, max_dimensions> strides{};
-  /// The first element.
+  /// The first element of a plain host tensor. Otherwise it is null, and only owns `stored`.
   std::shared_ptr<std::byte> data;
+  /// Set if the elements are on a GPU or counted by a pool. The first is `offset` bytes into it.
+  storage* stored = nullptr;
+  std::ptrdiff_t offset = 0;
 };
 
 std::size_t element_bytes(dtype type);
@@ -30,10 +37,15 @@ std::string_view name_of(dtype type);
 /// A row-major layout with no data yet. Refuses a shape that is negative, too deep or too large.
 tensor_body lay_out(dtype type, std::span<const std::int64_t> shape);
 
+/// Writes the elements, wherever they are, to host memory in row-major order.
+void pack_on_host(const tensor_body& source, std::byte* to);
+/// The same, as a plain host tensor.
+tensor host_copy(const tensor_body& source);
+
 struct tensor_access {
   static const tensor_body& body_of(const tensor& of) { return *of.body_; }
   static tensor from_body(tensor_body body);
-  /// The elements in row-major order: shared, or copied if the tensor is not contiguous.
+  /// The elements in row-major order, in host memory: shared, or else copied.
   static gpu::buffer packed(const tensor& of);
   /// The reverse of `packed`. Throws std::invalid_argument if the sizes disagree.
   static tensor unpack(dtype type, std::span<const std::int64_t> shape, gpu::buffer elements);

@@ -61,6 +61,22 @@ void output_router::open(std::span<parcel> inputs) {
   }
 }
 
+void output_router::set_aside_after(std::size_t kept) {
+  while (inputs_.size() > kept) {
+    set_aside_.emplace_front(std::move(inputs_.back()), std::move(parents_.back()));
+    inputs_.pop_back();
+    parents_.pop_back();
+  }
+}
+
+void output_router::open_set_aside(std::size_t most) {
+  parents_.clear();
+  for (; inputs_.size() < most && has_set_aside(); set_aside_.pop_front()) {
+    inputs_.push_back(std::move(set_aside_.front().first));
+    parents_.push_back(std::move(set_aside_.front().second));
+  }
+}
+
 // Puts a group's parts in the order of their ids, and their marks for outer groups on the first.
 void output_router::merge_group(std::span<parcel> parts) {
   std::vector<std::pair<std::string, parcel>> by_id;

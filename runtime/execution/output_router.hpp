@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,6 +24,12 @@ class output_router {
   /// What a source emits from now on was due at this time.
   void set_due(run_time due) { due_ = due; }
   [[nodiscard]] const batch& inputs() const { return inputs_; }
+
+  /// Leaves the inputs after the first `kept` for later steps. They have no outputs yet.
+  void set_aside_after(std::size_t kept);
+  [[nodiscard]] bool has_set_aside() const { return !set_aside_.empty(); }
+  /// Outputs now descend from up to `most` of the inputs that were set aside.
+  void open_set_aside(std::size_t most);
 
   /// Returns the output's size in bytes.
   std::size_t route(std::size_t output, task item, std::span<const versioned_task> leaders,
@@ -54,6 +61,7 @@ class output_router {
 
   batch inputs_;
   std::vector<parent> parents_;
+  std::deque<std::pair<task, parent>> set_aside_;
   const char* call_ = "";
   /// Outputs that descend from no input. For a source, this is its position.
   std::uint64_t own_outputs_ = 0;

@@ -5,21 +5,30 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "runtime/data/device_tensor.hpp"
+#include "runtime/memory/node_memory.hpp"
+#include "runtime/memory/storage.hpp"
+#include "runtime/memory/tenant.hpp"
+
 namespace spillway {
 
 stage_instance::stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number,
-                               std::shared_ptr<gpu::open_device> device)
+                               std::shared_ptr<gpu::open_device> device, node_memory& memory)
     : plan_(planned),
       planned_(planned.stages[stage]),
       rank_(rank),
       device_(std::move(device)),
-      router_(planned, stage, rank, number) {}
+      memory_(memory.admit(stage, device_)),
+      router_(planned, stage, rank, number),
+      batch_limit_(planned_.batch) {}
 
 void stage_instance::execute(stint& work, lane_services& lane) {
   lane_ = &lane;
   width_ = work.width;
   work.outcome.began = lane.now();
+  const tenant::scope as_tenant(*memory_);
   try {
+    memory_->enter();
     take_steps(work);
   } catch (const std::exception& error) {
     work.outcome.failure = describe_failure(error.what());
@@ -29,7 +38,10 @@ void stage_instance::execute(stint& work, lane_services& lane) {
   if (work.outcome.failure) {
     work.outcome.failed_tasks = router_.inputs().size();
     work.outcome.ended = lane.now();
-  } else if (generator_.coroutine_) {
+    return;  // Its kernels may still be running, so its tensors must stay where they are.
+  }
+  memory_->leave();
+  if (generator_.coroutine_ || router_.has_set_aside()) {
     work.outcome.resume_at = resume_at_;
   }
 }
@@ -40,11 +52,10 @@ void stage_instance::take_steps(stint& work) {
   std::size_t emitted = 0;
   std::size_t emitted_bytes = 0;
   for (;;) {
-    if (generator_.coroutine_) {
-      resume();
-    }
+    advance();
     // Outputs are whole, and inputs free to go, only once the device has done its part.
     lane_->stream().finish();
+    memory_->end_step();
     outcome.ended = lane_->now();
     ++outcome.steps;
     emitted += emitted_.size();
@@ -59,10 +70,7 @@ void stage_instance::take_steps(stint& work) {
       if (resume_at_ > outcome.ended) {
         return;
       }
-    } else if (claim_inputs(work)) {
-      lock.unlock();
-      generator_ = stage_->step(router_.inputs(), *this);
-    } else {
+    } else if (!claim_inputs(work)) {
       return;
     }
   }
@@ -77,21 +85,18 @@ void stage_instance::make_first_call(stint& work) {
   switch (work.begins_with) {
     case stint::call::start:
       router_.open(call_ = "start");
-      stage_ = planned_.make();
-      stage_->start(*this);
+      fresh_call_ = stint::call::start;
       break;
     case stint::call::produce:
       call_ = "produce";
       generator_ = stage_->produce(*this);
       break;
-    case stint::call::step: {
-      std::unique_lock lock(work.recall_mutex);
-      claim_inputs(work);
-      lock.unlock();
-      generator_ = stage_->step(router_.inputs(), *this);
-      break;
-    }
+    case stint::call::step:
     case stint::call::resume:
+      if (!generator_.coroutine_) {
+        const std::scoped_lock lock(work.recall_mutex);
+        claim_inputs(work);
+      }
       break;
     case stint::call::finish:
       generator_ = {};  // A source that is drained never resumes.
@@ -103,11 +108,66 @@ void stage_instance::make_first_call(stint& work) {
 
 bool stage_instance::claim_inputs(stint& work) {
   const std::size_t count = std::min(work.batch, work.inputs.size() - work.inputs_taken);
-  if (count > 0) {
+  if (router_.has_set_aside()) {
+    router_.open_set_aside(batch_limit_.tasks());
+  } else if (count > 0) {
     router_.open(std::span(work.inputs).subspan(work.inputs_taken, count));
     work.inputs_taken += count;
+    if (!planned_.gather) {
+      router_.set_aside_after(batch_limit_.tasks());
+    }
+  } else {
+    return false;
   }
-  return count > 0;
+  fresh_call_ = stint::call::step;
+  return true;
+}
+
+// Takes one step. A call that ran out of memory is made again, while nothing of it has been seen.
+void stage_instance::advance() {
+  // Replicas must all make the same calls.
+  const bool repeatable = fresh_call_ && planned_.replicas == 1;
+  memory_->set_repeatable(repeatable);
+  for (;;) {
+    try {
+      make_call();
+      return;
+    } catch (const crowded_out&) {
+      if (!repeatable) {
+        throw;
+      }
+      abandon_call();
+      memory_->give_way();
+    } catch (const out_of_memory&) {
+      if (!repeatable || planned_.gather || router_.inputs().size() < 2) {
+        throw;
+      }
+      abandon_call();
+      batch_limit_.overflowed(router_.inputs().size());
+      router_.set_aside_after(batch_limit_.tasks());
+    }
+  }
+}
+
+void stage_instance::make_call() {
+  if (fresh_call_ == stint::call::start) {
+    stage_ = planned_.make();
+    stage_->start(*this);
+  } else if (fresh_call_ && !generator_.coroutine_) {
+    generator_ = stage_->step(router_.inputs(), *this);
+  }
+  if (generator_.coroutine_) {
+    resume();
+  }
+}
+
+void stage_instance::abandon_call() {
+  lane_->stream().finish();
+  generator_ = {};
+  emitted_.clear();
+  if (fresh_call_ == stint::call::start) {
+    stage_.reset();
+  }
 }
 
 void stage_instance::resume() {
@@ -133,8 +193,12 @@ std::size_t stage_instance::hand_over(stint& work) {
   for (auto& [output, item] : emitted_) {
     bytes += router_.route(output, std::move(item), leaders_, work.outcome.ended, work.results);
   }
+  if (!emitted_.empty() || !generator_.coroutine_) {
+    fresh_call_.reset();
+  }
   emitted_.clear();
   if (!generator_.coroutine_) {
+    batch_limit_.fitted(router_.inputs().size());
     router_.close(work.outcome.ended, work.results);
   } else if (resume_at_ != run_time()) {
     router_.set_due(resume_at_);
@@ -143,7 +207,16 @@ std::size_t stage_instance::hand_over(stint& work) {
   return bytes;
 }
 
-void stage_instance::emit(task output) { emitted_.emplace_back(0, std::move(output)); }
+void stage_instance::emit_on(std::size_t output, task item) {
+  for (const auto& [name, value] : item.tensors()) {
+    if (storage* const stored = detail::tensor_access::body_of(value).stored) {
+      stored->mark_emitted();
+    }
+  }
+  emitted_.emplace_back(output, std::move(item));
+}
+
+void stage_instance::emit(task output) { emit_on(0, std::move(output)); }
 
 void stage_instance::emit(std::string_view output_name, task output) {
   const auto found = std::ranges::find(planned_.outputs, output_name, &planned_output::name);
@@ -151,7 +224,7 @@ void stage_instance::emit(std::string_view output_name, task output) {
     throw std::invalid_argument(fmt::format(
         R"(it emitted on "{}", which its traits do not list as an output)", output_name));
   }
-  emitted_.emplace_back(found - planned_.outputs.begin(), std::move(output));
+  emit_on(found - planned_.outputs.begin(), std::move(output));
 }
 
 const versioned_task& stage_instance::followed(std::string_view leader) const {
@@ -180,16 +253,22 @@ std::uint64_t stage_instance::version(std::string_view leader) const {
 }
 
 void stage_instance::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
-  lane_->parallel_for(count, body);
+  lane_->stream().finish();  // Helpers cannot wait for it before they read a tensor.
+  lane_->parallel_for(count, [&](std::size_t iteration) {
+    const tenant::scope as_tenant(*memory_);
+    body(iteration);
+  });
 }
 
 bool stage_instance::on_gpu() const { return device_->description().kind == gpu::device_kind::gpu; }
 
 tensor stage_instance::allocate(dtype type, const std::vector<std::int64_t>& shape) {
-  return {type, shape};
+  return detail::allocate_for(*memory_, type, shape);
 }
 
-tensor stage_instance::to_device(const tensor& source) { return source.contiguous(); }
+tensor stage_instance::to_device(const tensor& source) {
+  return detail::place_for(*memory_, source);
+}
 
 void stage_instance::log(std::string_view line) {
   lane_->notify(fmt::format("{}: {}", planned_.name, line));

@@ -5,9 +5,13 @@
 #include <vector>
 
 #include "gpu/open_device.hpp"
+#include "runtime/execution/batch_limit.hpp"
 #include "runtime/execution/output_router.hpp"
 
 namespace spillway {
+
+class node_memory;
+class tenant;
 
 /// What a lane does for the step that it is running.
 class lane_services {
@@ -25,9 +29,9 @@ class lane_services {
 class stage_instance final : public context {
  public:
   /// `planned` must outlive it. The user's object is made by the stint that starts it.
-  /// `number` is among the stage's instances on this node.
+  /// `number` is among the stage's instances on this node, whose pools are `memory`.
   stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number,
-                 std::shared_ptr<gpu::open_device> device);
+                 std::shared_ptr<gpu::open_device> device, node_memory& memory);
 
   /// Takes the stint's steps, and fills its results and outcome. What they throw is its failure.
   void execute(stint& work, lane_services& lane);
@@ -62,7 +66,11 @@ class stage_instance final : public context {
   void take_steps(stint& work);
   void make_first_call(stint& work);
   bool claim_inputs(stint& work);
+  void advance();
+  void make_call();
+  void abandon_call();
   void resume();
+  void emit_on(std::size_t output, task item);
   std::size_t hand_over(stint& work);
   [[nodiscard]] const versioned_task& followed(std::string_view leader) const;
   [[nodiscard]] std::string describe_failure(std::string_view cause) const;
@@ -71,7 +79,11 @@ class stage_instance final : public context {
   const planned_stage& planned_;
   int rank_;
   std::shared_ptr<gpu::open_device> device_;
+  std::shared_ptr<tenant> memory_;
   output_router router_;
+  batch_limit batch_limit_;
+  /// The call to `start` or `step` that is next, or under way with no output handed over.
+  std::optional<stint::call> fresh_call_;
   lane_services* lane_ = nullptr;
   int width_ = 1;
   const char* call_ = "start";

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "gpu/host/thread_tuning.hpp"
+#include "runtime/memory/node_memory.hpp"
 #include "runtime/node/lane_thread.hpp"
 #include "runtime/pipeline/seating.hpp"
 
@@ -48,13 +49,14 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
       std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end())) {
     dispatcher_.forbid_background();
   }
+  const auto memory = std::make_shared<node_memory>(planned, settings.rank);
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     instances_[stage].resize(devices_.size());
     std::size_t number = 0;
     for (const seat& place : planned.stages[stage].seats[settings.rank]) {
       while (instances_[stage][place.device].size() < place.instances) {
         instances_[stage][place.device].push_back(std::make_unique<stage_instance>(
-            planned, stage, settings.rank, number++, devices_[place.device]));
+            planned, stage, settings.rank, number++, devices_[place.device], *memory));
       }
     }
   }

@@ -124,6 +124,9 @@ void read_needs(stage_entry& stage) {
       deadline->must_be("above 0");
     }
   }
+  if (const auto memory = stage.find("memory")) {
+    planned.memory_bytes = memory->byte_count();
+  }
   if (const auto width = stage.find("width")) {
     if (width->number() <= 0 || width->number() > max_width) {
       width->must_be(fmt::format("a number of cores or GPUs above 0 and at most {}", max_width));

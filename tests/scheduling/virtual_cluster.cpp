@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "gpu/host/open_host.hpp"
+#include "runtime/memory/node_memory.hpp"
 
 namespace spillway::test {
 namespace {
@@ -113,7 +114,8 @@ void virtual_cluster::execute(node_state& node, lane_id lane) {
   auto& instance = node.instances[{work.stage, work.device, work.instance}];
   if (!instance) {
     instance = std::make_unique<stage_instance>(
-        plan_, work.stage, node.rank, 100 * work.device + work.instance, host(work.device));
+        plan_, work.stage, node.rank, 100 * work.device + work.instance, host(work.device),
+        *std::make_shared<node_memory>(plan_, node.rank));
   }
   virtual_lane services;
   stint_clock = now_;

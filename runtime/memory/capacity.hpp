@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <string>
+
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway {
+
+inline constexpr std::size_t unlimited_bytes = std::numeric_limits<std::size_t>::max() / 2;
+
+/// A device's memory less the headroom that libraries and the runtime itself need.
+std::size_t usable_bytes(const cluster_shape& cluster, int rank, device_id device);
+/// What stages may allocate there: the above, or less if the user says so.
+std::size_t capacity_bytes(const cluster_shape& cluster, int rank, device_id device);
+
+/// "the host" or "GPU 1", with the node if there are several.
+std::string device_in_words(const cluster_shape& cluster, int rank, device_id device);
+/// As a pipeline file would spell it: "512MiB", "1.5GiB".
+std::string size_in_words(std::size_t bytes);
+
+}  // namespace spillway

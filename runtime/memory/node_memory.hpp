@@ -1,0 +1,38 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+
+#include "gpu/open_device.hpp"
+#include "runtime/memory/memory_pool.hpp"
+
+namespace spillway {
+
+/// The pools of a node's devices. Make it with make_shared: tensors keep it alive past their run.
+class node_memory : public std::enable_shared_from_this<node_memory> {
+ public:
+  node_memory(const plan& planned, int rank);
+
+  /// For one more instance of `stage`. Every instance is admitted before any takes a step.
+  std::shared_ptr<tenant> admit(stage_id stage, std::shared_ptr<gpu::open_device> device);
+  /// The GPU with this number in CUDA, or null if no instance runs on it.
+  [[nodiscard]] std::shared_ptr<gpu::open_device> gpu_numbered(int ordinal) const;
+
+  /// Counts a tensor that moves off its device. False if the host cannot take it.
+  [[nodiscard]] bool take_refuge(std::size_t bytes);
+  void give_back_refuge(std::size_t bytes) { refuge_.give_back(bytes); }
+
+  /// Rises with each call, and so orders events without a clock.
+  std::uint64_t next_moment() { return ++moment_; }
+
+ private:
+  /// By device_id.
+  std::deque<memory_pool> pools_;
+  std::vector<int> gpu_ordinals_;
+  byte_budget refuge_;
+  std::atomic<std::uint64_t> moment_ = 0;
+};
+
+}  // namespace spillway
