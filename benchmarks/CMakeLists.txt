@@ -1,0 +1,7 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(spillway_bench ${sources})
+target_link_libraries(spillway_bench PRIVATE spillway_test_support)
+add_dependencies(spillway_bench spillway_command)
+if(TARGET upscale)
+  add_dependencies(spillway_bench upscale)
+endif()

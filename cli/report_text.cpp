@@ -136,10 +136,8 @@ std::string closing_table(const json& report) {
     text += fmt::format("completed:   {}\n", fmt::join(counts, ", "));
   }
   text += fmt::format("utilization: {}\n", utilization_of(report));
-  // What limited a failed run is its error.
-  if (report.contains("bottleneck") && !report.contains("error")) {
-    const json& limit = report.at("bottleneck");
-    text += fmt::format("bottleneck:  {}. {}\n", text_of(limit, "stage"), text_of(limit, "reason"));
+  if (report.contains("bottleneck")) {
+    text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
   }
   return text;
 }

@@ -1,1 +1,6 @@
+add_executable(primes primes/primes.cpp)
+target_link_libraries(primes PRIVATE Spillway::spillway)
+
+spillway_add_plugin(word_count word-count/stages.cpp)
+
 add_subdirectory(upscale)

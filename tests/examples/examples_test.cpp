@@ -1,0 +1,54 @@
+#include <gtest/gtest.h>
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "tests/support/command.hpp"
+
+namespace spillway::test {
+namespace {
+
+TEST(examples, primes_finds_the_primes_above_a_trillion_on_two_nodes) {
+  const scratch_folder folder;
+  const command_result result =
+      running_command({binary_dir() / "bin/primes", "--nodes", "2", "--out", "run"}, folder.path())
+          .wait();
+  ASSERT_EQ(result.status, 0) << result;
+  std::multiset<std::int64_t> above;
+  for (const json& line : read_json_lines(folder.path() / "run/primes.jsonl")) {
+    above.insert(line["number"].get<std::int64_t>() - 1'000'000'000'000);
+  }
+  EXPECT_EQ(above.size(), 70);
+  EXPECT_EQ(*above.begin(), 39);
+}
+
+TEST(examples, the_readme_shows_primes_as_it_is) {
+  EXPECT_NE(read_file(source_dir() / "README.md")
+                .find(read_file(source_dir() / "examples/primes/primes.cpp")),
+            std::string::npos);
+}
+
+TEST(examples, word_count_gives_one_total_for_each_file) {
+  const scratch_folder folder;
+  std::string long_text;
+  for (int line = 0; line < 5000; ++line) {
+    long_text += "three more words\r\n";
+  }
+  folder.write("texts/long.txt", long_text);
+  folder.write("texts/short.txt", "no line end");
+  folder.write("texts/empty.txt", "");
+  const command_result result =
+      run_spillway({"run", source_dir() / "examples/word-count/pipeline.toml", "--nodes", "2",
+                    "--out", "run", "--set", "stages.files.with.path=texts"},
+                   folder.path());
+  ASSERT_EQ(result.status, 0) << result;
+  std::multimap<std::string, int> words;
+  for (const json& line : read_json_lines(folder.path() / "run/words.jsonl")) {
+    words.emplace(std::filesystem::path(line["path"].get<std::string>()).stem(), line["words"]);
+  }
+  EXPECT_EQ(words, (std::multimap<std::string, int>{{"empty", 0}, {"long", 15'000}, {"short", 3}}));
+}
+
+}  // namespace
+}  // namespace spillway::test
