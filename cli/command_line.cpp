@@ -38,6 +38,10 @@ void add_plan_flags(CLI::App& command, run_flags& flags) {
       .add_option("--cores", flags.cores, "Cores for each node (default: all, divided among them)")
       ->type_name("N")
       ->check(count_up_to(deploy::max_cores_per_node));
+  command
+      .add_option("--memory", flags.memory,
+                  "What stages may allocate on each device (default: all but some headroom)")
+      ->type_name("SIZE");
   command.add_option("--policy", flags.changes.policy, "cascade, silo or shared")
       ->type_name("NAME");
   command

@@ -10,12 +10,22 @@
 #include "deploy/descriptor.hpp"
 #include "deploy/local_launcher.hpp"
 #include "gpu/device.hpp"
+#include "runtime/pipeline/setting_reader.hpp"
 
 namespace spillway::cli {
 namespace {
 
 deploy::core_assignment assign_cores(const run_flags& flags) {
   return deploy::assign_cores(gpu::host_device().partitions, flags.nodes, flags.cores);
+}
+
+cluster_shape shape_of(const deploy::core_assignment& cores, const run_flags& flags) {
+  cluster_shape cluster = cores.shape();
+  if (flags.memory) {
+    const setting typed(*flags.memory, place("--memory"));
+    cluster.memory_cap_bytes = setting_reader(typed, "it").byte_count();
+  }
+  return cluster;
 }
 
 /// For a command whose whole result is what it prints.
@@ -38,7 +48,7 @@ void fill_closed_streams() {
 int run_pipeline(const pipeline& stages, const run_flags& flags) {
   fill_closed_streams();
   const deploy::core_assignment cores = assign_cores(flags);
-  const plan planned = make_plan(stages, cores.shape(), flags.changes);
+  const plan planned = make_plan(stages, shape_of(cores, flags), flags.changes);
   const deploy::run_folder folder(flags.out);
 
   run_display display(planned.nodes());
@@ -54,7 +64,8 @@ int run_pipeline(const pipeline& stages, const run_flags& flags) {
 
 int check_pipeline(const pipeline& stages, const run_flags& flags) {
   const deploy::core_assignment cores = assign_cores(flags);
-  std::string text = printable_lines(explain(make_plan(stages, cores.shape(), flags.changes)));
+  std::string text =
+      printable_lines(explain(make_plan(stages, shape_of(cores, flags), flags.changes)));
   if (cores.warning) {
     deploy::write_all(STDERR_FILENO, *cores.warning + '\n');
   }

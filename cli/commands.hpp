@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <spillway/pipeline.hpp>
 #include <string>
 
@@ -18,6 +19,8 @@ struct run_flags {
   int nodes = 1;
   /// For each node. 0 divides the host's.
   int cores = 0;
+  /// What stages may allocate on each device, as it was typed.
+  std::optional<std::string> memory;
   overrides changes;
 };
 

@@ -32,7 +32,9 @@ json run_node(const plan& planned, const node_settings& settings) {
 
 json run(const pipeline& stages, const run_options& settings) {
   const auto cores = deploy::assign_cores(gpu::host_device().partitions, 1, settings.cores);
-  const plan planned = make_plan(stages, cores.shape());
+  cluster_shape cluster = cores.shape();
+  cluster.memory_cap_bytes = settings.memory_bytes;
+  const plan planned = make_plan(stages, cluster);
   const deploy::run_folder folder(settings.out);
   if (cores.warning) {
     show(*cores.warning);

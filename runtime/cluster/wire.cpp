@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "runtime/cluster/gpu_passage.hpp"
 #include "runtime/cluster/wire_fields.hpp"
 #include "runtime/data/lineage.hpp"
 #include "runtime/data/tensor_body.hpp"
@@ -28,8 +29,9 @@ capnp::Text::Reader text(const std::string& from) { return {from.c_str(), from.s
 
 class encoder {
  public:
-  encoder(const name_list& names, std::vector<gpu::buffer>& buffers)
-      : names_(names), buffers_(buffers) {}
+  encoder(const plan& planned, std::optional<int> peer, const name_list& names,
+          std::vector<gpu::buffer>& buffers)
+      : plan_(planned), peer_(peer), names_(names), buffers_(buffers) {}
 
   void write(schema::PeerMessage::Builder to, const flow_message& from) {
     auto flow = to.initFlow();
@@ -90,6 +92,7 @@ class encoder {
   void write(schema::StageProgress::Builder to, const stage_progress& from) {
     to.setCompleted(from.completed);
     to.setFailed(from.failed);
+    to.setRetried(from.retried);
     to.setEmitted(from.emitted);
     to.setSpilled(from.spilled);
     to.setLate(from.late);
@@ -105,6 +108,9 @@ class encoder {
     to.setStage(from.stage);
     to.setOutput(from.output);
     to.setVersion(from.version);
+    if (peer_) {
+      readers_ = plan_.stages[from.stage].outputs[from.output].followers;
+    }
     write(to.initValue(), from.value);
   }
 
@@ -117,6 +123,7 @@ class encoder {
   void write(schema::Delivery::Builder to, const flow_message::delivery& from) {
     to.setStage(from.stage);
     to.setSpilled(from.spilled);
+    readers_ = {&from.stage, 1};
     write_all(to.initParcels(from.parcels.size()), from.parcels);
   }
 
@@ -166,8 +173,18 @@ class encoder {
     to.setName(text(name));
     to.setType(static_cast<std::uint8_t>(value.type()));
     write_all(to.initShape(value.shape().size()), value.shape());
-    to.setBuffer(buffers_.size());
-    buffers_.push_back(tensor_access::packed(value));
+    if (const auto passage = peer_ ? open_passage(value, plan_, readers_, *peer_) : std::nullopt) {
+      write(to.initPassage(), *passage);
+    } else {
+      to.setBuffer(buffers_.size());
+      buffers_.push_back(tensor_access::packed(value));
+    }
+  }
+
+  void write(schema::GpuPassage::Builder to, const gpu_passage& from) {
+    to.setStage(from.stage);
+    to.setDevice(from.device);
+    to.setTicket(kj::arrayPtr(from.ticket.data(), from.ticket.size()).asBytes());
   }
 
   stage_id stage_named(const std::string* name) const {
@@ -182,14 +199,19 @@ class encoder {
   /// Cap'n Proto's lists end just short of 512 MiB.
   static constexpr std::size_t max_fields_bytes = std::size_t{500} << 20;
 
+  const plan& plan_;
+  std::optional<int> peer_;
   const name_list& names_;
   std::vector<gpu::buffer>& buffers_;
+  /// The stages that the task being written is for.
+  std::span<const stage_id> readers_;
 };
 
 class decoder {
  public:
-  decoder(const plan& planned, const name_list& names, const std::vector<gpu::buffer>& buffers)
-      : plan_(planned), names_(names), buffers_(buffers) {}
+  decoder(const plan& planned, const name_list& names, const std::vector<gpu::buffer>& buffers,
+          node_memory* memory)
+      : plan_(planned), names_(names), buffers_(buffers), memory_(memory) {}
 
   [[nodiscard]] peer_message read(schema::PeerMessage::Reader from) const {
     switch (from.which()) {
@@ -262,6 +284,7 @@ class decoder {
   [[nodiscard]] stage_progress read(schema::StageProgress::Reader from) const {
     return {.completed = from.getCompleted(),
             .failed = from.getFailed(),
+            .retried = from.getRetried(),
             .emitted = from.getEmitted(),
             .spilled = from.getSpilled(),
             .late = from.getLate(),
@@ -339,18 +362,29 @@ class decoder {
     return item;
   }
 
+  [[nodiscard]] gpu_passage read(schema::GpuPassage::Reader from) const {
+    const auto ticket = from.getTicket().asChars();
+    return {.stage = stage(from.getStage()),
+            .device = from.getDevice(),
+            .ticket = {ticket.begin(), ticket.size()}};
+  }
+
   [[nodiscard]] tensor read(schema::Tensor::Reader from) const {
-    if (from.getBuffer() >= buffers_.size()) {
+    const auto type = static_cast<dtype>(from.getType());
+    const auto shape = read_all<std::int64_t>(from.getShape());
+    if (from.hasPassage() && memory_ != nullptr) {
+      return take_from_passage(read(from.getPassage()), type, shape, *memory_);
+    }
+    if (from.hasPassage() || from.getBuffer() >= buffers_.size()) {
       throw std::runtime_error("a tensor's elements are missing");
     }
-    return tensor_access::unpack(static_cast<dtype>(from.getType()),
-                                 read_all<std::int64_t>(from.getShape()),
-                                 buffers_[from.getBuffer()]);
+    return tensor_access::unpack(type, shape, buffers_[from.getBuffer()]);
   }
 
   const plan& plan_;
   const name_list& names_;
   const std::vector<gpu::buffer>& buffers_;
+  node_memory* memory_;
 };
 
 [[noreturn]] void refuse(const char* cause) {
@@ -365,10 +399,11 @@ wire_codec::wire_codec(const plan& planned) : plan_(planned) {
   }
 }
 
-transport::message wire_codec::encode(const peer_message& outgoing) const {
+transport::message wire_codec::encode(const peer_message& outgoing, std::optional<int> peer) const {
   transport::message encoded;
   capnp::MallocMessageBuilder builder;
-  encoder(names_, encoded.buffers).write(builder.initRoot<schema::PeerMessage>(), outgoing);
+  encoder(plan_, peer, names_, encoded.buffers)
+      .write(builder.initRoot<schema::PeerMessage>(), outgoing);
   encoded.header.resize(capnp::computeSerializedSizeInWords(builder));
   kj::ArrayOutputStream stream(
       kj::arrayPtr(encoded.header.data(), encoded.header.size()).asBytes());
@@ -376,7 +411,7 @@ transport::message wire_codec::encode(const peer_message& outgoing) const {
   return encoded;
 }
 
-peer_message wire_codec::decode(const transport::message& incoming) const {
+peer_message wire_codec::decode(const transport::message& incoming, node_memory* memory) const {
   if (incoming.header.empty()) {
     refuse("it has no header");
   }
@@ -386,7 +421,8 @@ peer_message wire_codec::decode(const transport::message& incoming) const {
     capnp::FlatArrayMessageReader reader(
         {reinterpret_cast<const capnp::word*>(incoming.header.data()), incoming.header.size()},
         limits);
-    return decoder(plan_, names_, incoming.buffers).read(reader.getRoot<schema::PeerMessage>());
+    return decoder(plan_, names_, incoming.buffers, memory)
+        .read(reader.getRoot<schema::PeerMessage>());
   } catch (const kj::Exception& error) {
     refuse(error.getDescription().cStr());
   } catch (const std::exception& error) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,8 @@
 
 namespace spillway {
 
+class node_memory;
+
 /// Turns peers' messages into Cap'n Proto headers with tensors beside them, and back. Safe to use
 /// from several threads.
 class wire_codec {
@@ -16,9 +19,14 @@ class wire_codec {
   /// `planned` must outlive the codec.
   explicit wire_codec(const plan& planned);
 
-  [[nodiscard]] transport::message encode(const peer_message& outgoing) const;
-  /// Throws std::runtime_error if the message is malformed or does not fit the plan.
-  [[nodiscard]] peer_message decode(const transport::message& incoming) const;
+  /// Every buffer of the result is host memory. If `peer` is given, it is a rank on this host, and
+  /// tensors may go to its GPUs by CUDA IPC.
+  [[nodiscard]] transport::message encode(const peer_message& outgoing,
+                                          std::optional<int> peer = {}) const;
+  /// Throws std::runtime_error if the message is malformed or does not fit the plan. Tensors that
+  /// come by CUDA IPC go into `memory`.
+  [[nodiscard]] peer_message decode(const transport::message& incoming,
+                                    node_memory* memory = nullptr) const;
 
  private:
   const plan& plan_;

@@ -58,7 +58,14 @@ tensor copy_for(tenant& owner, const tensor& source) {
 // The pool looks at storage through pointers of its own, which must not make it seem shared.
 void attach(tensor_body& body, std::shared_ptr<storage> elements) {
   body.stored = elements.get();
-  body.data = {std::make_shared<std::shared_ptr<storage>>(std::move(elements)), nullptr};
+  body.data = {nullptr, [held = std::move(elements)](std::byte*) { held->release(); }};
+}
+
+void keep_through_step(const tensor_body& read) {
+  tenant* const caller = tenant::current();
+  if (caller != nullptr && stream_of(*caller) != nullptr) {
+    caller->keep_through_step(read.data);
+  }
 }
 
 tensor allocate_for(tenant& owner, dtype type, std::span<const std::int64_t> shape) {

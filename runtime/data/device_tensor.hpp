@@ -14,6 +14,8 @@ namespace spillway::detail {
 
 /// Gives `body` these elements.
 void attach(tensor_body& body, std::shared_ptr<storage> elements);
+/// Another stage may be the last to let go of `read`, and knows nothing of this step's kernels.
+void keep_through_step(const tensor_body& read);
 
 /// Uninitialized, on `owner`'s device and counted against it.
 tensor allocate_for(tenant& owner, dtype type, std::span<const std::int64_t> shape);

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 
 #include "runtime/data/device_tensor.hpp"
@@ -71,15 +72,9 @@ void attach_gpu_memory(tensor_body& body, const std::shared_ptr<std::byte>& firs
 
 struct exported {
   tensor_body body;
-  DLManagedTensor managed;
+  std::optional<storage::pin> pinned;
+  DLManagedTensor managed{};
 };
-
-void release(DLManagedTensor* managed) {
-  const std::unique_ptr<exported> done(static_cast<exported*>(managed->manager_ctx));
-  if (done->body.stored != nullptr) {
-    done->body.stored->unpin();
-  }
-}
 
 }  // namespace
 
@@ -119,18 +114,24 @@ DLManagedTensor* tensor::to_dlpack() const {
     device = {kDLCUDA, stored->device()->description().ordinal};
     finish_current_stream();  // The taker may read on any stream.
   }
-  std::byte* const first = stored != nullptr ? stored->pin() + body_->offset : body_->data.get();
-  auto* const result = new exported{*body_, {}};
-  result->managed = {.dl_tensor = {.data = first,
-                                   .device = device,
-                                   .ndim = static_cast<int>(result->body.dimensions),
-                                   .dtype = to_dlpack_type(type()),
-                                   .shape = result->body.shape.data(),
-                                   .strides = result->body.strides.data(),
-                                   .byte_offset = 0},
-                     .manager_ctx = result,
-                     .deleter = release};
-  return &result->managed;
+  auto result = std::make_unique<exported>();
+  result->body = *body_;
+  std::byte* first = body_->data.get();
+  if (stored != nullptr) {
+    result->pinned.emplace(*stored);
+    first = stored->settle() + body_->offset;
+  }
+  result->managed = {
+      .dl_tensor = {.data = first,
+                    .device = device,
+                    .ndim = static_cast<int>(result->body.dimensions),
+                    .dtype = to_dlpack_type(type()),
+                    .shape = result->body.shape.data(),
+                    .strides = result->body.strides.data(),
+                    .byte_offset = 0},
+      .manager_ctx = result.get(),
+      .deleter = [](DLManagedTensor* self) { delete static_cast<exported*>(self->manager_ctx); }};
+  return &result.release()->managed;
 }
 
 }  // namespace spillway

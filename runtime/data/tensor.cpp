@@ -194,7 +194,14 @@ std::span<std::byte> tensor::mutable_bytes() {
 bool tensor::on_gpu() const { return body_->stored != nullptr && body_->stored->on_gpu(); }
 
 const void* tensor::data() const {
-  return body_->stored == nullptr ? body_->data.get() : body_->stored->address() + body_->offset;
+  if (body_->stored == nullptr) {
+    return body_->data.get();
+  }
+  if (on_gpu() && (body_.use_count() > 1 || body_->data.use_count() > 1) &&
+      body_->stored->may_have_readers()) {
+    detail::keep_through_step(*body_);
+  }
+  return body_->stored->address() + body_->offset;
 }
 
 void* tensor::mutable_data() {

@@ -38,12 +38,14 @@ void stage_instance::execute(stint& work, lane_services& lane) {
   if (work.outcome.failure) {
     work.outcome.failed_tasks = router_.inputs().size();
     work.outcome.ended = lane.now();
-    return;  // Its kernels may still be running, so its tensors must stay where they are.
-  }
-  memory_->leave();
-  if (generator_.coroutine_ || router_.has_set_aside()) {
+    try {
+      lane.stream().finish();             // Its tensors must not move under its kernels.
+    } catch (const gpu::device_error&) {  // NOLINT(bugprone-empty-catch): the first failure counts.
+    }
+  } else if (generator_.coroutine_ || router_.has_set_aside()) {
     work.outcome.resume_at = resume_at_;
   }
+  memory_->leave();
 }
 
 void stage_instance::take_steps(stint& work) {
@@ -52,7 +54,7 @@ void stage_instance::take_steps(stint& work) {
   std::size_t emitted = 0;
   std::size_t emitted_bytes = 0;
   for (;;) {
-    advance();
+    advance(outcome);
     // Outputs are whole, and inputs free to go, only once the device has done its part.
     lane_->stream().finish();
     memory_->end_step();
@@ -124,7 +126,7 @@ bool stage_instance::claim_inputs(stint& work) {
 }
 
 // Takes one step. A call that ran out of memory is made again, while nothing of it has been seen.
-void stage_instance::advance() {
+void stage_instance::advance(stint::ending& outcome) {
   // Replicas must all make the same calls.
   const bool repeatable = fresh_call_ && planned_.replicas == 1;
   memory_->set_repeatable(repeatable);
@@ -136,13 +138,13 @@ void stage_instance::advance() {
       if (!repeatable) {
         throw;
       }
-      abandon_call();
+      abandon_call(outcome);
       memory_->give_way();
     } catch (const out_of_memory&) {
       if (!repeatable || planned_.gather || router_.inputs().size() < 2) {
         throw;
       }
-      abandon_call();
+      abandon_call(outcome);
       batch_limit_.overflowed(router_.inputs().size());
       router_.set_aside_after(batch_limit_.tasks());
     }
@@ -161,7 +163,8 @@ void stage_instance::make_call() {
   }
 }
 
-void stage_instance::abandon_call() {
+void stage_instance::abandon_call(stint::ending& outcome) {
+  outcome.retried += router_.inputs().size();
   lane_->stream().finish();
   generator_ = {};
   emitted_.clear();

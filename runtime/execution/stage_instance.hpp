@@ -66,9 +66,9 @@ class stage_instance final : public context {
   void take_steps(stint& work);
   void make_first_call(stint& work);
   bool claim_inputs(stint& work);
-  void advance();
+  void advance(stint::ending& outcome);
   void make_call();
-  void abandon_call();
+  void abandon_call(stint::ending& outcome);
   void resume();
   void emit_on(std::size_t output, task item);
   std::size_t hand_over(stint& work);

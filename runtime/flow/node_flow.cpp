@@ -353,6 +353,7 @@ void node_flow::account(const stint& work, occupancy held) {
   stage_progress& done = progress_.stages[work.stage];
   const duration busy = work.outcome.busy;
   done.busy += busy;
+  done.retried += work.outcome.retried;
   if (stages_[work.stage].instances[work.device].is_overflow()) {
     done.overflowed += busy;
   } else {

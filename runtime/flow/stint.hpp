@@ -66,6 +66,8 @@ struct stint {
   struct ending {
     std::size_t steps = 0;
     std::size_t completed = 0;
+    /// The tasks of each try that ran out of memory and was made again.
+    std::size_t retried = 0;
     /// Set if a generator is left to resume, at this time or later.
     std::optional<run_time> resume_at;
     std::optional<std::string> failure;

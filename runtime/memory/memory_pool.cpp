@@ -8,22 +8,10 @@
 namespace spillway {
 namespace {
 
-std::size_t quota_on(const planned_stage& stage, int rank, device_id device) {
-  return seat_on(stage, rank, device) != nullptr ? stage.memory_bytes.value_or(0) : 0;
-}
-
 /// The sum of the quotas, or zero if they do not fit together.
 std::size_t reserved_on(const plan& planned, int rank, device_id device) {
-  const std::size_t capacity = capacity_bytes(planned.cluster, rank, device);
-  std::size_t sum = 0;
-  for (const planned_stage& stage : planned.stages) {
-    const std::size_t quota = quota_on(stage, rank, device);
-    if (quota > capacity - sum) {
-      return 0;
-    }
-    sum += quota;
-  }
-  return sum;
+  const std::size_t quotas = quotas_on(planned, rank, device);
+  return quotas <= capacity_bytes(planned.cluster, rank, device) ? quotas : 0;
 }
 
 }  // namespace
@@ -78,7 +66,8 @@ memory_pool::memory_pool(const plan& planned, int rank, device_id device)
       common(capacity - reserved_on(planned, rank, device)) {
   const bool reserves = common.limit() < capacity;
   for (const planned_stage& stage : planned.stages) {
-    accounts.emplace_back(*this, stage, reserves ? quota_on(stage, rank, device) : 0);
+    const bool guaranteed = reserves && seat_on(stage, rank, device) != nullptr;
+    accounts.emplace_back(*this, stage, guaranteed ? stage.memory_bytes.value_or(0) : 0);
   }
 }
 

@@ -27,6 +27,17 @@ std::shared_ptr<tenant> node_memory::admit(stage_id stage,
   return {shared_from_this(), pool.tenants.back().get()};
 }
 
+tenant* node_memory::any_tenant(stage_id stage, device_id device) const {
+  if (device < pools_.size()) {
+    for (const auto& instance : pools_[device].tenants) {
+      if (&instance->account() == &pools_[device].accounts[stage]) {
+        return instance.get();
+      }
+    }
+  }
+  return nullptr;
+}
+
 std::shared_ptr<gpu::open_device> node_memory::gpu_numbered(int ordinal) const {
   for (device_id device = 1; device < pools_.size(); ++device) {
     if (gpu_ordinals_[device - 1] == ordinal && !pools_[device].tenants.empty()) {

@@ -17,6 +17,8 @@ class node_memory : public std::enable_shared_from_this<node_memory> {
 
   /// For one more instance of `stage`. Every instance is admitted before any takes a step.
   std::shared_ptr<tenant> admit(stage_id stage, std::shared_ptr<gpu::open_device> device);
+  /// An instance of `stage` on `device`, or null.
+  [[nodiscard]] tenant* any_tenant(stage_id stage, device_id device) const;
   /// The GPU with this number in CUDA, or null if no instance runs on it.
   [[nodiscard]] std::shared_ptr<gpu::open_device> gpu_numbered(int ordinal) const;
 

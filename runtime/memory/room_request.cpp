@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "runtime/memory/memory_pool.hpp"
@@ -138,7 +137,7 @@ void room_request::wait_for_room() {
     if (now - began > overdue_after) {
       mark.become_overdue();
     }
-    std::this_thread::sleep_for(look_interval);
+    rest(look_interval);
   } while (!try_take());
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <thread>
 #include <utility>
 
 #include "runtime/memory/node_memory.hpp"
@@ -23,6 +24,18 @@ void finish_current_stream() {
   }
 }
 
+void rest(std::chrono::nanoseconds time) {
+  gpu::stream* const stream = gpu::current_stream();
+  if (stream != nullptr) {
+    stream->finish();
+    stream->leave();
+  }
+  std::this_thread::sleep_for(time);
+  if (stream != nullptr) {
+    stream->enter();
+  }
+}
+
 storage::storage(std::shared_ptr<gpu::open_device> device, gpu::buffer elements)
     : device_(std::move(device)),
       size_(elements.size),
@@ -40,9 +53,31 @@ storage::storage(std::shared_ptr<tenant> owner, std::size_t size)
   occupy_device();
 }
 
+storage::storage(std::shared_ptr<tenant> owner, gpu::buffer elements)
+    : storage(owner->device(), std::move(elements)) {
+  owner_ = std::move(owner);
+  emitted_ = true;
+  counted_ = true;
+}
+
 storage::~storage() {
   delete mirror_.load();
-  if (!counted_) {
+  vacate();
+}
+
+void storage::release() noexcept {
+  if (place expected = place::device; place_.compare_exchange_strong(expected, place::returning)) {
+    vacate();
+  } else if (expected != place::away) {
+    try {
+      finish_current_stream();            // A mover will free it.
+    } catch (const gpu::device_error&) {  // NOLINT(bugprone-empty-catch): the step's end tells.
+    }
+  }
+}
+
+void storage::vacate() {
+  if (!counted_.exchange(false)) {
     return;
   }
   if (place_ == place::away) {
@@ -107,9 +142,10 @@ std::byte* storage::address() {
     return settle();
   }
   reader_ = caller != nullptr && &caller->node() == &owner_->node() ? caller : nullptr;
-  std::byte* const address = pin();
-  if (pinned_for_good_.exchange(true)) {
-    unpin();
+  const pin pinned(*this);
+  std::byte* const address = settle();
+  if (!pinned_for_good_.exchange(true)) {
+    ++pins_;
   }
   return address;
 }
@@ -119,14 +155,12 @@ std::byte* storage::address_for_writing() {
   return address();
 }
 
-std::byte* storage::pin() {
-  ++pins_;
-  try {
-    return settle();
-  } catch (...) {
-    unpin();
-    throw;
+std::byte* storage::address_if_present() {
+  if (stay_or_claim()) {
+    return address_;
   }
+  end_claim(place::away);
+  return nullptr;
 }
 
 // True if it is on the device. If not, the caller has made it `returning`.
@@ -145,17 +179,20 @@ bool storage::stay_or_claim() {
   }
 }
 
+void storage::end_claim(place now) {
+  place_ = now;
+  place_.notify_all();
+}
+
 std::byte* storage::settle() {
   if (!stay_or_claim()) {
     try {
       come_back();
     } catch (...) {
-      place_ = place::away;
-      place_.notify_all();
+      end_claim(place::away);
       throw;
     }
-    place_ = place::device;
-    place_.notify_all();
+    end_claim(place::device);
   }
   return address_;
 }
@@ -182,12 +219,10 @@ void storage::come_back() {
 }
 
 gpu::buffer storage::host_copy() {
-  const std::unique_ptr<storage, decltype([](storage* done) { done->unpin(); })> pinned(this);
-  ++pins_;
+  const pin pinned(*this);
   if (!stay_or_claim()) {
     gpu::buffer shared = refugee_;
-    place_ = place::away;
-    place_.notify_all();
+    end_claim(place::away);
     return shared;
   }
   gpu::buffer copy = gpu::allocate_host(size_);

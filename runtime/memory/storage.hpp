@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -18,13 +19,29 @@ class tenant;
 /// nobody: whoever takes the address meanwhile calls the move off.
 class storage {
  public:
+  /// While it lives, the elements are not moved out.
+  class pin {
+   public:
+    explicit pin(storage& pinned) : pinned_(pinned) { ++pinned_.pins_; }
+    pin(const pin&) = delete;
+    pin& operator=(const pin&) = delete;
+    ~pin() { --pinned_.pins_; }
+
+   private:
+    storage& pinned_;
+  };
+
   /// Counted by no pool, and never moved.
   storage(std::shared_ptr<gpu::open_device> device, gpu::buffer elements);
   /// Uninitialized, on the owner's device. Throws out_of_memory.
   storage(std::shared_ptr<tenant> owner, std::size_t size);
+  /// Of a task that has come for `owner`'s stage, whose account has room taken for it.
+  storage(std::shared_ptr<tenant> owner, gpu::buffer elements);
   storage(const storage&) = delete;
   storage& operator=(const storage&) = delete;
   ~storage();
+  /// No tensor refers to it any more. The pool may, but it must be freed in this thread's order.
+  void release() noexcept;
 
   [[nodiscard]] const std::shared_ptr<gpu::open_device>& device() const { return device_; }
   [[nodiscard]] bool on_gpu() const { return on_gpu_; }
@@ -34,9 +51,10 @@ class storage {
   [[nodiscard]] std::byte* address();
   /// The same, for a caller who alone holds the tensor.
   [[nodiscard]] std::byte* address_for_writing();
-  /// The same, and it holds until `unpin`.
-  [[nodiscard]] std::byte* pin();
-  void unpin() { --pins_; }
+  /// The same, for a caller who has a `pin`. It holds as long as that does.
+  [[nodiscard]] std::byte* settle();
+  /// The same, but null if the elements have been moved out.
+  [[nodiscard]] std::byte* address_if_present();
   /// Readable by the host. From a GPU, a copy that is made once.
   [[nodiscard]] std::byte* host_address();
 
@@ -47,6 +65,8 @@ class storage {
   /// The last instance other than the owner to take its address, if that is known.
   [[nodiscard]] const tenant* reader() const { return reader_; }
   [[nodiscard]] bool is_emitted() const { return emitted_; }
+  /// It may have reached instances other than the one that made it.
+  [[nodiscard]] bool may_have_readers() const { return !owner_ || emitted_ || reader_ != nullptr; }
   [[nodiscard]] bool takes_room() const { return counted_ && place_ != place::away; }
   [[nodiscard]] bool is_in_owners_step() const;
   /// Nobody has an address that still holds.
@@ -59,11 +79,12 @@ class storage {
 
   void occupy_device();
   bool stay_or_claim();
-  std::byte* settle();
+  void end_claim(place now);
   void come_back();
   gpu::buffer host_copy();
   void count_as_held();
   void stop_holding();
+  void vacate();
 
   std::shared_ptr<tenant> owner_;
   std::shared_ptr<gpu::open_device> device_;
@@ -89,5 +110,7 @@ class storage {
 
 /// Waits for what the calling thread's step has launched, if it is in one.
 void finish_current_stream();
+/// Sleeps outside the calling thread's stream, whose right of way could hold up what it waits for.
+void rest(std::chrono::nanoseconds time);
 
 }  // namespace spillway

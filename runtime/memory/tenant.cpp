@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
 #include <tuple>
 
 #include "runtime/memory/node_memory.hpp"
@@ -17,7 +16,7 @@ template <class Condition>
 void wait_while(Condition holds, std::chrono::nanoseconds at_most) {
   const auto end = std::chrono::steady_clock::now() + at_most;
   while (holds() && std::chrono::steady_clock::now() < end) {
-    std::this_thread::sleep_for(room_request::look_interval / 2);
+    rest(room_request::look_interval / 2);
   }
 }
 
@@ -77,6 +76,20 @@ void tenant::bring_back() {
   set_repeatable(repeatable);
 }
 
+void tenant::end_step() {
+  step_.store(step() + 1, std::memory_order_release);
+  kept_through_step_.clear();
+}
+
+void tenant::keep_through_step(const std::shared_ptr<std::byte>& elements) {
+  const auto is_same = [&](const auto& kept) {
+    return !kept.owner_before(elements) && !elements.owner_before(kept);
+  };
+  if (std::ranges::none_of(kept_through_step_, is_same)) {
+    kept_through_step_.push_back(elements);
+  }
+}
+
 void tenant::leave() {
   end_step();
   since_ = node_.next_moment();
@@ -104,9 +117,18 @@ void tenant::stand_aside() {
   activity_ = activity::stepping;
 }
 
+std::shared_ptr<tenant> tenant::shared() { return {node_.shared_from_this(), this}; }
+
 std::shared_ptr<storage> tenant::allocate(std::size_t bytes) {
-  auto made =
-      std::make_shared<storage>(std::shared_ptr<tenant>(node_.shared_from_this(), this), bytes);
+  return enlist(std::make_shared<storage>(shared(), bytes));
+}
+
+std::shared_ptr<storage> tenant::receive(const gpu::buffer& elements) {
+  return account_.take_room(elements.size) ? enlist(std::make_shared<storage>(shared(), elements))
+                                           : nullptr;
+}
+
+std::shared_ptr<storage> tenant::enlist(std::shared_ptr<storage> made) {
   auto* const added = new entry{made, entries_};
   while (!entries_.compare_exchange_weak(added->next, added)) {
   }

@@ -50,7 +50,8 @@ class tenant {
   /// Before a run of steps. Brings back what was moved out, so may throw out_of_memory.
   void enter();
   /// The step's stream has finished, and the addresses that it took hold no longer.
-  void end_step() { step_.store(step() + 1, std::memory_order_release); }
+  void end_step();
+  void keep_through_step(const std::shared_ptr<std::byte>& elements);
   void leave();
   /// Whether the present call could be made again, and so may be `crowded_out`.
   void set_repeatable(bool repeatable) { repeatable_.store(repeatable, std::memory_order_relaxed); }
@@ -60,6 +61,8 @@ class tenant {
   std::shared_ptr<storage> allocate(std::size_t bytes);
 
   // For any thread.
+  /// Counts what has come from another node as a queued tensor. Null if there is no room for it.
+  std::shared_ptr<storage> receive(const gpu::buffer& elements);
   [[nodiscard]] node_memory& node() const { return node_; }
   [[nodiscard]] stage_account& account() const { return account_; }
   [[nodiscard]] const std::shared_ptr<gpu::open_device>& device() const { return device_; }
@@ -79,6 +82,8 @@ class tenant {
     entry* next = nullptr;
   };
 
+  std::shared_ptr<tenant> shared();
+  std::shared_ptr<storage> enlist(std::shared_ptr<storage> made);
   void let_others_make_room() const;
   void bring_back();
   void stand_aside();
@@ -86,6 +91,7 @@ class tenant {
   node_memory& node_;
   stage_account& account_;
   std::shared_ptr<gpu::open_device> device_;
+  std::vector<std::shared_ptr<std::byte>> kept_through_step_;
 
   std::atomic<activity> activity_ = activity::idle;
   /// The node's moment at which it last entered or left.

@@ -41,6 +41,7 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
       settings_(settings),
       on_(std::move(on)),
       devices_(open_devices(planned, settings.rank)),
+      memory_(std::make_shared<node_memory>(planned, settings.rank)),
       energy_before_(energy_joules()),
       flow_(planned, settings.rank),
       dispatcher_(planned, settings.rank, flow_),
@@ -49,14 +50,13 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
       std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end())) {
     dispatcher_.forbid_background();
   }
-  const auto memory = std::make_shared<node_memory>(planned, settings.rank);
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     instances_[stage].resize(devices_.size());
     std::size_t number = 0;
     for (const seat& place : planned.stages[stage].seats[settings.rank]) {
       while (instances_[stage][place.device].size() < place.instances) {
         instances_[stage][place.device].push_back(std::make_unique<stage_instance>(
-            planned, stage, settings.rank, number++, devices_[place.device], *memory));
+            planned, stage, settings.rank, number++, devices_[place.device], *memory_));
       }
     }
   }

@@ -56,6 +56,7 @@ class engine {
   /// Does what the passing of time calls for, and reports to the policy.
   review_result review();
   node_progress progress();
+  [[nodiscard]] node_memory& memory() const { return *memory_; }
 
  private:
   friend class lane_thread;
@@ -89,6 +90,7 @@ class engine {
 
   /// By device_id. Null for a GPU that no stage uses.
   std::vector<std::shared_ptr<gpu::open_device>> devices_;
+  std::shared_ptr<node_memory> memory_;
 
   double energy_before_ = 0;
 

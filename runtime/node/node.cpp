@@ -46,7 +46,7 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
       actors(planned, settings, work,
              {.send =
                   [this](int peer, const peer_message& outgoing) {
-                    messenger->send(peer, codec.encode(outgoing));
+                    messenger->send(peer, codec.encode(outgoing, peer));
                   },
               .progress = observer.progress,
               .ended = [this](json final_report) { report.set_value(std::move(final_report)); }}) {
@@ -79,7 +79,7 @@ engine::listener node::parts::engine_listener() {
 
 void node::parts::receive(int peer, const transport::message& incoming) {
   try {
-    peer_message message = codec.decode(incoming);
+    peer_message message = codec.decode(incoming, &work.memory());
     if (auto* flow = std::get_if<flow_message>(&message)) {
       work.receive(peer, std::move(*flow));
     } else {

@@ -13,6 +13,7 @@ namespace spillway {
 struct stage_progress {
   std::uint64_t completed = 0;
   std::uint64_t failed = 0;
+  std::uint64_t retried = 0;
   std::uint64_t emitted = 0;
   std::uint64_t spilled = 0;
   /// Completed after their deadline.

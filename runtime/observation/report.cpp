@@ -19,6 +19,7 @@ void add(stage_progress& total, const stage_progress& part) {
   total.completed += part.completed;
   total.failed += part.failed;
   total.emitted += part.emitted;
+  total.retried += part.retried;
   total.spilled += part.spilled;
   total.late += part.late;
   total.queued += part.queued;
@@ -56,7 +57,7 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
   json report = {{"completed", total.completed},
                  {"emitted", total.emitted},
                  {"failed", total.failed},
-                 {"retried", 0},
+                 {"retried", total.retried},
                  {"queued", total.queued},
                  {"spilled", total.spilled},
                  {"busy_seconds", rounded(to_seconds(total.busy))},

@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 
+#include "runtime/memory/capacity.hpp"
 #include "runtime/pipeline/planner.hpp"
 #include "runtime/pipeline/seating.hpp"
 
@@ -153,6 +154,7 @@ std::string explain(const plan& planned) {
                           [](const auto& stage) { return queue_of(stage) == "auto"; })) {
     notes += "An automatic queue holds about 100 ms of work: 16 to 1,024 tasks, at most 64 MiB.\n";
   }
+  notes += explain_quotas(planned);
   std::size_t gpus = 0;
   for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
     gpus += on_node.size();

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <spillway/error.hpp>
 
+#include "runtime/memory/capacity.hpp"
 #include "runtime/pipeline/availability.hpp"
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
@@ -98,6 +99,11 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     planned.stages.push_back(std::move(entry.planned));
   }
   seat_stages(planned, needs);
+  for (stage_id stage = 0; stage < entries.size(); ++stage) {
+    if (const auto cause = why_quota_cannot_be_met(planned, stage)) {
+      entries[stage].refuse("memory", *cause);
+    }
+  }
   mark_stretching_queues(planned.stages);
   return planned;
 }

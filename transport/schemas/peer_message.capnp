@@ -22,6 +22,13 @@ struct Tensor {
   type @1 :UInt8;
   shape @2 :List(Int64);
   buffer @3 :UInt32;  # Which of the buffers beside the header holds the elements.
+  passage @4 :GpuPassage;  # If set, in place of a buffer.
+}
+
+struct GpuPassage {
+  stage @0 :UInt32;
+  device @1 :UInt32;
+  ticket @2 :Data;
 }
 
 struct Task {
@@ -93,6 +100,7 @@ struct StageProgress {
   occupied @8 :Int64;
   latency @9 :List(UInt64);
   overflowed @10 :Int64;
+  retried @11 :UInt64;
 }
 
 struct NodeProgress {

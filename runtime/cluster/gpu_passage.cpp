@@ -1,0 +1,74 @@
+#include "runtime/cluster/gpu_passage.hpp"
+
+#include <fmt/format.h>
+
+#include <new>
+#include <stdexcept>
+
+#include "runtime/data/device_tensor.hpp"
+#include "runtime/memory/node_memory.hpp"
+#include "runtime/memory/storage.hpp"
+#include "runtime/memory/tenant.hpp"
+
+namespace spillway {
+namespace {
+
+/// A passage takes a block of 2 MiB and several waits for the GPU, however little goes through it.
+constexpr std::size_t least_bytes = std::size_t{256} << 10;
+
+gpu::buffer import(const gpu_passage& passage, std::size_t bytes, const tenant& reader) {
+  try {
+    return reader.device()->import_buffer(passage.ticket, bytes);
+  } catch (const std::bad_alloc&) {
+    throw std::runtime_error(
+        fmt::format("{} has no room for a tensor of {}. Lower --memory, to leave more of it free",
+                    reader.account().pool.name, size_in_words(bytes)));
+  }
+}
+
+}  // namespace
+
+std::optional<gpu_passage> open_passage(const tensor& sent, const plan& planned,
+                                        std::span<const stage_id> readers, int peer) {
+  if (!sent.on_gpu() || !sent.is_contiguous() || sent.size_bytes() < least_bytes) {
+    return std::nullopt;
+  }
+  const detail::tensor_body& body = detail::tensor_access::body_of(sent);
+  const storage::pin pinned(*body.stored);
+  std::byte* const address = body.stored->address_if_present();
+  if (address == nullptr) {
+    return std::nullopt;
+  }
+  const gpu::buffer elements{{body.data, address + body.offset}, sent.size_bytes()};
+  for (const stage_id reader : readers) {
+    for (const seat& place : planned.stages[reader].seats[peer]) {
+      if (place.device == host_device_id || place.overflow) {
+        continue;
+      }
+      if (auto ticket = body.stored->device()->export_buffer(
+              elements, planned.cluster.gpu(peer, place.device))) {
+        return gpu_passage{reader, place.device, *std::move(ticket)};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// The messenger's thread cannot wait for room, so the copy passes through the device's headroom.
+tensor take_from_passage(const gpu_passage& passage, dtype type,
+                         std::span<const std::int64_t> shape, node_memory& memory) {
+  tenant* const reader = memory.any_tenant(passage.stage, passage.device);
+  if (reader == nullptr) {
+    throw std::runtime_error("a tensor came for a GPU that its stage does not use");
+  }
+  detail::tensor_body body = detail::lay_out(type, shape);
+  const gpu::buffer elements = import(passage, body.size * detail::element_bytes(type), *reader);
+  if (auto counted = reader->receive(elements)) {
+    detail::attach(body, std::move(counted));
+    return detail::tensor_access::from_body(std::move(body));
+  }
+  detail::attach(body, std::make_shared<storage>(reader->device(), elements));
+  return detail::host_copy(body);
+}
+
+}  // namespace spillway

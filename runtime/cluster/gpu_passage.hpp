@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <spillway/tensor.hpp>
+#include <string>
+
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway {
+
+class node_memory;
+
+/// How a tensor goes from GPU to GPU between two nodes of one host, by CUDA IPC.
+struct gpu_passage {
+  /// Who will read it, and on which of the receiving node's devices.
+  stage_id stage = 0;
+  device_id device = host_device_id;
+  std::string ticket;
+};
+
+/// Nothing if `sent` should go through host memory: it is small or not on a GPU, or none of
+/// `readers` runs on a GPU of `peer` that can reach it.
+std::optional<gpu_passage> open_passage(const tensor& sent, const plan& planned,
+                                        std::span<const stage_id> readers, int peer);
+
+/// The tensor, on the passage's GPU if that has room and otherwise on the host.
+tensor take_from_passage(const gpu_passage& passage, dtype type,
+                         std::span<const std::int64_t> shape, node_memory& memory);
+
+}  // namespace spillway
