@@ -108,7 +108,7 @@ lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
     add_owners(stands_firm);
     for (const stage_id stage : neediest_first) {
       if (debts_.collects(stage)) {
-        add({.stage = stage, .yields = true});
+        add({.stage = stage, .borrowed = true, .yields = true});
       }
     }
     add_owners(is_urgent);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace spillway {
 namespace {
@@ -23,8 +24,11 @@ void overflow_debts::update(const node_load& load, std::span<const stage_id> sta
   for (const stage_id stage : stages) {
     if (plan_.stages[stage].deadline) {
       deadline_shares += ledger.share(stage);
-      overflow +=
-          load.stages[stage].served - accounts_[stage].served - scaled(passed, ledger.share(stage));
+      duration borrowed = load.stages[stage].served;
+      for (const std::vector<duration>& partition : load.owned) {
+        borrowed -= partition[stage];
+      }
+      overflow += borrowed - std::exchange(accounts_[stage].borrowed, borrowed);
       calm = calm && !load.stages[stage].has_work;
     } else {
       other_shares += ledger.share(stage);
@@ -32,8 +36,8 @@ void overflow_debts::update(const node_load& load, std::span<const stage_id> sta
   }
   calm_at_ = calm || was_calm_ ? load.now : calm_at_;
   was_calm_ = calm;
-  // A backlog that outlasts the term is no burst, and lending to it would only shift its waiting.
-  in_burst_ = load.now - calm_at_ < term;
+  // A backlog that outlasts the term or its loan is no burst: lending would only shift its waiting.
+  in_burst_ = calm_at_ == load.now || (in_burst_ && !any_collects_ && load.now - calm_at_ < term);
   any_collects_ = false;
 
   const double fading = std::exp(-to_seconds(passed));
@@ -50,10 +54,13 @@ void overflow_debts::update(const node_load& load, std::span<const stage_id> sta
     if (own.owed == 0ns) {
       own.owed_since = updated_at_;
     }
-    own.owed += std::min(scaled(passed, share) - served, std::max(overflow, 0ns));
+    // Only what the overflow can have cost it: it may fall short for reasons of its own.
+    own.shortfall += scaled(passed, share) - served;
+    own.overflow += overflow;
+    own.owed = std::min(own.shortfall, own.overflow);
     const duration age = load.now - own.owed_since;
     if (own.owed <= 0ns || !load.stages[stage].has_work || age > 2 * term) {
-      own.owed = 0ns;
+      own.owed = own.shortfall = own.overflow = 0ns;
     }
     const auto partitions = static_cast<double>(load.owned.size());
     const double reach = std::max(

@@ -31,9 +31,13 @@ class overflow_debts {
  private:
   struct account {
     duration served{};
+    duration borrowed{};
     double recent_use = 0;
     duration owed{};
     run_time owed_since{};
+    /// Since then.
+    duration shortfall{};
+    duration overflow{};
     bool can_wait = false;
     bool collects = false;
   };

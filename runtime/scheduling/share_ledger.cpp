@@ -13,20 +13,25 @@ constexpr double rounding = 1e-9;
 /// A stage that was kept waiting is repaid for up to this long.
 constexpr duration longest_debt = 10s;
 /// A stage with no work saves up for no longer, or it would shut others out when work came.
-constexpr duration idle_savings = 50ms;
+constexpr duration idle_savings = 20ms;
 
 /// A partition's owners can repay only what they took from each other. Credit for time that went to
 /// anyone else would be passed back and forth among them for ever.
 void write_off(std::vector<share_ledger::slice>& owners) {
+  const auto beyond_savings = [](const share_ledger::slice& owned) {
+    return std::max(owned.credit - scaled(idle_savings, owned.fraction), 0ns);
+  };
   duration owed{};
-  duration repayable = idle_savings;
+  duration repayable{};
   for (const share_ledger::slice& owned : owners) {
-    (owned.credit > 0ns ? owed : repayable) += std::chrono::abs(owned.credit);
+    owed += beyond_savings(owned);
+    repayable += std::max(-owned.credit, 0ns);
+  }
+  if (owed <= repayable) {
+    return;
   }
   for (share_ledger::slice& owned : owners) {
-    if (owed > repayable && owned.credit > 0ns) {
-      owned.credit = scaled(owned.credit, to_seconds(repayable) / to_seconds(owed));
-    }
+    owned.credit -= scaled(beyond_savings(owned), 1 - to_seconds(repayable) / to_seconds(owed));
   }
 }
 

@@ -55,7 +55,7 @@ TEST(shares, hold_in_every_second_under_cascade_and_silo) {
     const bool silo = seed % 3 == 0;
     virtual_cluster cluster(
         make_plan(rivals.stages, {{rivals.cores}}, {.policy = silo ? "silo" : "cascade"}), seed);
-    cluster.run(3200ms);  // All have begun, and what their first bursts took is repaid.
+    cluster.run(2500ms);  // All have begun, and what their first bursts took is repaid.
     for (int second = 0; second < 3; ++second) {
       const std::vector<double> use = use_over(cluster, 1s, rivals.names);
       for (std::size_t stage = 0; stage < use.size(); ++stage) {
