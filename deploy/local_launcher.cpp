@@ -249,6 +249,7 @@ class local_launcher {
   void mark_failed(const std::string& cause) {
     report_["status"] = "failed";
     report_["error"] = cause;
+    report_.erase("bottleneck");
   }
 
   run_outcome conclude() {

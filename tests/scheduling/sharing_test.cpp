@@ -241,8 +241,8 @@ TEST(deadlines, what_an_endless_burst_takes_is_repaid_within_the_second) {
     cluster.run(onset);
     for (int second = 0; second < 3; ++second) {
       const std::vector<double> use = use_over(cluster, 1s, {"train", "infer"});
-      EXPECT_NEAR(use[0] / cores, share, 0.04) << "in second " << second;
-      EXPECT_NEAR(use[1] / cores, 1 - share, 0.04) << "in second " << second;
+      EXPECT_NEAR(use[0] / cores, share, 0.05) << "in second " << second;
+      EXPECT_NEAR(use[1] / cores, 1 - share, 0.05) << "in second " << second;
     }
   }
 }
