@@ -34,9 +34,13 @@ class overflow_debts {
     /// The partitions that its instances can fill without widening their steps.
     double reach = 0;
     duration served{};
+    duration borrowed{};
     double recent_use = 0;
     duration owed{};
     run_time owed_since{};
+    /// Since then.
+    duration shortfall{};
+    duration overflow{};
     bool can_wait = false;
     bool collects = false;
   };
