@@ -1,10 +1,10 @@
 # spillway_add_layer(NAME LIBRARIES...): every source below the current folder, as part of
 # libspillway. A layer's headers are included by their path from the project's root. Its cuda/
-# folder is left out, to become a module that is loaded at run time.
+# or nccl/ folder is left out, to become a module that is loaded at run time.
 function(spillway_add_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
   list(FILTER sources EXCLUDE REGEX "/main\\.cpp$")
-  file(GLOB_RECURSE cuda_sources cuda/*.cpp)
+  file(GLOB_RECURSE cuda_sources cuda/*.cpp nccl/*.cpp)
   list(REMOVE_ITEM sources ${cuda_sources})
   add_library(${name} OBJECT ${sources})
   target_compile_features(${name} PUBLIC cxx_std_20)

@@ -1,0 +1,183 @@
+#include "transport/host_collectives.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace spillway::transport {
+namespace {
+using namespace std::chrono_literals;
+
+/// Small enough to be still in the cache when it is added, and large enough to be worth a message.
+constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
+/// Up to this, a second exchange costs more than having every replica add everything.
+constexpr std::size_t small_sum_bytes = std::size_t{128} << 10;
+/// A wait that is not worth telling of.
+constexpr auto moment = 200us;
+
+/// Shorter than `bytes`, or empty, at the end of `whole`.
+gpu::buffer part_of(const gpu::buffer& whole, std::size_t number, std::size_t bytes = chunk_bytes) {
+  const std::size_t first = std::min(number * bytes, whole.size);
+  return {{whole.data, whole.data.get() + first}, std::min(bytes, whole.size - first)};
+}
+
+void copy_into(const gpu::buffer& place, const gpu::buffer& source) {
+  std::copy_n(source.data.get(), source.size, place.data.get());
+}
+
+gpu::buffer copy_of(const gpu::buffer& source) {
+  gpu::buffer copy = gpu::allocate_host(source.size);
+  copy_into(copy, source);
+  return copy;
+}
+
+}  // namespace
+
+void host_collectives::send(int to, const std::string& call, gpu::buffer data) {
+  board_.send(own_.ranks[to], {own_.group, own_.replica, to, turn_, call, std::move(data)});
+}
+
+void host_collectives::send_to_others(const std::string& call, const gpu::buffer& data) {
+  for (int to = 0; to < replicas(); ++to) {
+    if (to != own_.replica) {
+      send(to, call, data);
+    }
+  }
+}
+
+void host_collectives::end_turn() {
+  send_to_others({}, {});
+  ++turn_;
+}
+
+std::optional<collective_piece> host_collectives::await(int from) {
+  auto piece = board_.take(own_.group, from, own_.replica, turn_, moment);
+  if (!piece) {
+    own_.on_waiting(true);
+    try {
+      piece = board_.take(own_.group, from, own_.replica, turn_, own_.patience);
+    } catch (...) {
+      own_.on_waiting(false);
+      throw;
+    }
+    own_.on_waiting(false);
+  }
+  return piece;
+}
+
+gpu::buffer host_collectives::take(int from, const std::string& call, std::size_t bytes) {
+  std::optional<collective_piece> piece = await(from);
+  if (!piece) {
+    throw std::runtime_error(
+        fmt::format("replica {} waited {:g} s in {} for replica {}, on node {}, to make that call",
+                    own_.replica, std::chrono::duration<double>(own_.patience).count(), call, from,
+                    own_.ranks[from]));
+  }
+  if (piece->turn != turn_ || piece->call != call || piece->data.size != bytes) {
+    const bool absent = piece->turn != turn_ || piece->call.empty();
+    throw std::runtime_error(fmt::format(
+        "replica {} called {}, but replica {} {}. Every replica must make the same calls, in the "
+        "same order.",
+        own_.replica, call, from, absent ? "returned without that call" : "called " + piece->call));
+  }
+  return std::move(piece->data);
+}
+
+gpu::buffer host_collectives::take_sum(const std::string& call, const gpu::buffer& own_part,
+                                       summand type) {
+  const auto part_from = [&](int replica) {
+    return replica == own_.replica ? own_part : take(replica, call, own_part.size);
+  };
+  gpu::buffer so_far = part_from(0);
+  const gpu::buffer sum = gpu::allocate_host(own_part.size);
+  for (int replica = 1; replica < replicas(); ++replica) {
+    add(type, sum.data.get(), so_far.data.get(), part_from(replica).data.get(), sum.size);
+    so_far = sum;
+  }
+  return so_far;
+}
+
+void host_collectives::all_reduce(const std::string& call, const gpu::buffer& values,
+                                  summand type) {
+  if (replicas() == 1) {
+    return;
+  }
+  if (values.size <= small_sum_bytes) {
+    send_to_others(call, copy_of(values));
+    copy_into(values, take_sum(call, values, type));
+  } else {
+    reduce_in_chunks(call, values, type);
+  }
+}
+
+// The values are cut into rows of one chunk for each replica, which adds that chunk up and sends
+// the sum back. While one row is added, the next row's parts and the last row's sums are on their
+// way. A part is sent without a copy: its sum cannot come back before it has been read.
+void host_collectives::reduce_in_chunks(const std::string& call, const gpu::buffer& values,
+                                        summand type) {
+  constexpr std::size_t cache_line = 64;
+  const std::size_t bytes =
+      std::min(chunk_bytes, (values.size / replicas() / cache_line + 1) * cache_line);
+  const std::size_t rows = (values.size - 1) / (bytes * replicas()) + 1;
+  const auto chunk = [&](std::size_t row, int adder) {
+    return part_of(values, row * replicas() + adder, bytes);
+  };
+  for (std::size_t lead = 0; lead < rows + 2; ++lead) {
+    for (int other = 0; lead < rows && other < replicas(); ++other) {
+      if (other != own_.replica) {
+        send(other, call, chunk(lead, other));
+      }
+    }
+    if (lead >= 1 && lead <= rows) {
+      const gpu::buffer own_chunk = chunk(lead - 1, own_.replica);
+      const gpu::buffer sum = take_sum(call, own_chunk, type);
+      send_to_others(call, sum);
+      copy_into(own_chunk, sum);
+    }
+    for (int other = 0; lead >= 2 && other < replicas(); ++other) {
+      if (other != own_.replica) {
+        const gpu::buffer place = chunk(lead - 2, other);
+        copy_into(place, take(other, call, place.size));
+      }
+    }
+  }
+}
+
+// A replica sends a chunk only after it has read the others' last but one. So only the last two
+// chunks can be unread when this returns, and only they are sent as copies.
+void host_collectives::spread(const std::string& call, const gpu::buffer& own_part,
+                              const std::vector<gpu::buffer>& places) {
+  const std::size_t longest = std::ranges::max(places, {}, &gpu::buffer::size).size;
+  const std::size_t chunks = std::max<std::size_t>((longest + chunk_bytes - 1) / chunk_bytes, 1);
+  for (std::size_t lead = 0; lead <= chunks; ++lead) {
+    if (lead < chunks) {
+      const gpu::buffer chunk = part_of(own_part, lead);
+      send_to_others(call, lead + 2 < chunks ? chunk : copy_of(chunk));
+    }
+    for (int other = 0; lead >= 1 && other < replicas(); ++other) {
+      if (other != own_.replica) {
+        const gpu::buffer place = part_of(places[other], lead - 1);
+        copy_into(place, take(other, call, place.size));
+      }
+    }
+  }
+}
+
+void host_collectives::all_gather(const std::string& call, const gpu::buffer& part,
+                                  const gpu::buffer& whole) {
+  std::vector<gpu::buffer> places(replicas());
+  for (int replica = 0; replica < replicas(); ++replica) {
+    places[replica] = part_of(whole, replica, part.size);
+  }
+  copy_into(places[own_.replica], part);
+  spread(call, part, places);
+}
+
+void host_collectives::broadcast(const std::string& call, const gpu::buffer& values, int root) {
+  std::vector<gpu::buffer> places(replicas());
+  places.at(root) = values;
+  spread(call, places[own_.replica], places);
+}
+
+}  // namespace spillway::transport

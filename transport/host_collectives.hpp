@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "transport/collectives.hpp"
+#include "transport/switchboard.hpp"
+
+namespace spillway::transport {
+
+/// Collectives on host memory. Each is a series of exchanges in which every replica sends every
+/// other a piece, so calls that disagree are found by all, and little is ever in flight.
+class host_collectives final : public collectives {
+ public:
+  struct membership {
+    std::size_t group = 0;
+    int replica = 0;
+    /// The node of each replica.
+    std::vector<int> ranks;
+    std::chrono::milliseconds patience = collective_patience;
+    /// Called with true before a wait that is more than a moment, and with false after it.
+    std::function<void(bool)> on_waiting = [](bool) {};
+  };
+
+  /// `board` must outlive it.
+  host_collectives(switchboard& board, membership own) : board_(board), own_(std::move(own)) {}
+
+  /// Adds in the order of the replicas.
+  void all_reduce(const std::string& call, const gpu::buffer& values, summand type) override;
+  void all_gather(const std::string& call, const gpu::buffer& part,
+                  const gpu::buffer& whole) override;
+  void broadcast(const std::string& call, const gpu::buffer& values, int root) override;
+
+  /// Any replica that still expects a call of this turn gets an error at once.
+  void end_turn();
+
+ private:
+  [[nodiscard]] int replicas() const { return static_cast<int>(own_.ranks.size()); }
+  void send(int to, const std::string& call, gpu::buffer data);
+  void send_to_others(const std::string& call, const gpu::buffer& data);
+  gpu::buffer take(int from, const std::string& call, std::size_t bytes);
+  std::optional<collective_piece> await(int from);
+  gpu::buffer take_sum(const std::string& call, const gpu::buffer& own_part, summand type);
+  void reduce_in_chunks(const std::string& call, const gpu::buffer& values, summand type);
+  /// Gives `own_part` to every other replica, and puts theirs in `places`, by replica.
+  void spread(const std::string& call, const gpu::buffer& own_part,
+              const std::vector<gpu::buffer>& places);
+
+  switchboard& board_;
+  membership own_;
+  std::uint64_t turn_ = 0;
+};
+
+}  // namespace spillway::transport

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstddef>
+
+namespace spillway::transport {
+
+/// What can be added. Integers wrap around, so their sign makes no difference.
+enum class summand { int8, int16, int32, int64, float16, bfloat16, float32, float64 };
+
+/// Sets `bytes` of `sum` to `left` + `right`, element by element. `sum` may be either of them.
+void add(summand type, std::byte* sum, const std::byte* left, const std::byte* right,
+         std::size_t bytes);
+
+}  // namespace spillway::transport
