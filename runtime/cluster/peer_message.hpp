@@ -6,6 +6,7 @@
 
 #include "runtime/flow/flow_message.hpp"
 #include "runtime/observation/node_progress.hpp"
+#include "transport/collective_piece.hpp"
 
 namespace spillway {
 
@@ -37,6 +38,6 @@ struct end_run {};
 
 using control_message =
     std::variant<node_ready, begin_run, node_update, node_failure, drain_run, end_run>;
-using peer_message = std::variant<flow_message, control_message>;
+using peer_message = std::variant<flow_message, control_message, transport::collective_piece>;
 
 }  // namespace spillway

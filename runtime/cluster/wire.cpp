@@ -41,6 +41,18 @@ class encoder {
     write_all(flow.initSpentMarks(from.spent_marks.size()), from.spent_marks);
     write_all(flow.initCredits(from.credits.size()), from.credits);
     write_all(flow.initDrained(from.drained.size()), from.drained);
+    write_all(flow.initHands(from.hands.size()), from.hands);
+    write_all(flow.initRoundsPlayed(from.rounds_played.size()), from.rounds_played);
+  }
+
+  void write(schema::PeerMessage::Builder to, const transport::collective_piece& from) {
+    auto piece = to.initCollectivePiece();
+    piece.setGroup(from.group);
+    piece.setFrom(from.from);
+    piece.setTo(from.to);
+    piece.setTurn(from.turn);
+    piece.setCall(text(from.call));
+    buffers_.push_back(from.data);
   }
 
   template <class... Kinds>
@@ -133,6 +145,24 @@ class encoder {
     to.setBytes(from.bytes);
     to.setBacklog(from.backlog);
     to.setTaskCost(from.task_cost.count());
+  }
+
+  void write(schema::Hand::Builder to, const flow_message::hand& from) {
+    to.setStage(from.stage);
+    to.setReplica(from.replica);
+    write_all(to.initParcels(from.parcels.size()), from.parcels);
+    write_all(to.initLeaders(from.leaders.size()), from.leaders);
+    to.setLast(from.last);
+  }
+
+  void write(schema::VersionedTask::Builder to, const versioned_task& from) {
+    to.setVersion(from.version);
+    write(to.initValue(), from.value);
+  }
+
+  void write(schema::RoundsPlayed::Builder to, const flow_message::played& from) {
+    to.setStage(from.stage);
+    to.setRounds(from.rounds);
   }
 
   void write(schema::Parcel::Builder to, const parcel& from) {
@@ -230,6 +260,8 @@ class decoder {
         return drain_run{};
       case schema::PeerMessage::END_RUN:
         return end_run{};
+      case schema::PeerMessage::COLLECTIVE_PIECE:
+        return read(from.getCollectivePiece());
     }
     throw std::runtime_error("it is of an unknown kind");
   }
@@ -301,7 +333,9 @@ class decoder {
                       .receipts = read_all<flow_message::publication_receipt>(from.getReceipts()),
                       .deliveries = read_all<flow_message::delivery>(from.getDeliveries()),
                       .spent_marks = read_all<group_mark>(from.getSpentMarks()),
-                      .credits = read_all<flow_message::credit>(from.getCredits())};
+                      .credits = read_all<flow_message::credit>(from.getCredits()),
+                      .hands = read_all<flow_message::hand>(from.getHands()),
+                      .rounds_played = read_all<flow_message::played>(from.getRoundsPlayed())};
     for (const stage_id drained : from.getDrained()) {
       flow.drained.push_back(stage(drained));
     }
@@ -332,6 +366,34 @@ class decoder {
             .bytes = from.getBytes(),
             .backlog = from.getBacklog(),
             .task_cost = duration(from.getTaskCost())};
+  }
+
+  [[nodiscard]] flow_message::hand read(schema::Hand::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .replica = from.getReplica(),
+            .parcels = read_all<parcel>(from.getParcels()),
+            .leaders = read_all<versioned_task>(from.getLeaders()),
+            .last = from.getLast()};
+  }
+
+  [[nodiscard]] versioned_task read(schema::VersionedTask::Reader from) const {
+    return {.version = from.getVersion(), .value = read(from.getValue())};
+  }
+
+  [[nodiscard]] flow_message::played read(schema::RoundsPlayed::Reader from) const {
+    return {.stage = stage(from.getStage()), .rounds = from.getRounds()};
+  }
+
+  [[nodiscard]] transport::collective_piece read(schema::CollectivePiece::Reader from) const {
+    if (buffers_.size() != 1) {
+      throw std::runtime_error("a collective's data is missing");
+    }
+    return {.group = stage(from.getGroup()),
+            .from = static_cast<int>(from.getFrom()),
+            .to = static_cast<int>(from.getTo()),
+            .turn = from.getTurn(),
+            .call = read(from.getCall()),
+            .data = buffers_.front()};
   }
 
   [[nodiscard]] parcel read(schema::Parcel::Reader from) const {

@@ -58,6 +58,9 @@ void stage_instance::take_steps(stint& work) {
     // Outputs are whole, and inputs free to go, only once the device has done its part.
     lane_->stream().finish();
     memory_->end_step();
+    if (!generator_.coroutine_) {
+      link_.end_turn(call_ == std::string_view("finish"));
+    }
     outcome.ended = lane_->now();
     ++outcome.steps;
     emitted += emitted_.size();
@@ -97,7 +100,11 @@ void stage_instance::make_first_call(stint& work) {
     case stint::call::resume:
       if (!generator_.coroutine_) {
         const std::scoped_lock lock(work.recall_mutex);
-        claim_inputs(work);
+        // A replica takes its step even if the round has left it nothing.
+        if (!claim_inputs(work) && work.begins_with == stint::call::step) {
+          router_.open(call_ = "step");
+          fresh_call_ = stint::call::step;
+        }
       }
       break;
     case stint::call::finish:
@@ -277,10 +284,11 @@ void stage_instance::log(std::string_view line) {
   lane_->notify(fmt::format("{}: {}", planned_.name, line));
 }
 
-int stage_instance::replica() const { return 0; }
-void stage_instance::all_reduce(tensor& /*values*/) {}
-tensor stage_instance::all_gather(const tensor& part) { return part; }
-void stage_instance::broadcast(tensor& /*values*/, int /*root*/) {}
+void stage_instance::join(transport::switchboard& board,
+                          transport::host_collectives::membership own) {
+  own.on_waiting = [this](bool waiting) { lane_->await_replicas(waiting); };
+  link_ = replica_link(board, std::move(own), device_->description());
+}
 
 std::filesystem::path stage_instance::output_path(const std::filesystem::path& relative) const {
   std::filesystem::path path = lane_->run_folder() / relative;

@@ -7,6 +7,7 @@
 #include "gpu/open_device.hpp"
 #include "runtime/execution/batch_limit.hpp"
 #include "runtime/execution/output_router.hpp"
+#include "runtime/execution/replica_link.hpp"
 
 namespace spillway {
 
@@ -21,6 +22,9 @@ class lane_services {
   virtual void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) = 0;
   /// The calling thread has entered it.
   [[nodiscard]] virtual gpu::stream& stream() const = 0;
+  /// The step begins or ceases to wait for other replicas. Its thread is not one that can be
+  /// parked.
+  virtual void await_replicas(bool /*waiting*/) {}
   virtual void notify(const std::string& line) = 0;
   [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
 };
@@ -32,6 +36,9 @@ class stage_instance final : public context {
   /// `number` is among the stage's instances on this node, whose pools are `memory`.
   stage_instance(const plan& planned, stage_id stage, int rank, std::size_t number,
                  std::shared_ptr<gpu::open_device> device, node_memory& memory);
+
+  /// Makes it one of the stage's replicas, before any step runs. `board` must outlive it.
+  void join(transport::switchboard& board, transport::host_collectives::membership own);
 
   /// Takes the stint's steps, and fills its results and outcome. What they throw is its failure.
   void execute(stint& work, lane_services& lane);
@@ -50,11 +57,13 @@ class stage_instance final : public context {
   [[nodiscard]] tensor allocate(dtype type, const std::vector<std::int64_t>& shape) override;
   [[nodiscard]] tensor to_device(const tensor& source) override;
 
-  [[nodiscard]] int replica() const override;
+  [[nodiscard]] int replica() const override { return link_.replica(); }
   [[nodiscard]] int replicas() const override { return static_cast<int>(planned_.replicas); }
-  void all_reduce(tensor& values) override;
-  [[nodiscard]] tensor all_gather(const tensor& part) override;
-  void broadcast(tensor& values, int root) override;
+  void all_reduce(tensor& values) override { link_.all_reduce(values, *this); }
+  [[nodiscard]] tensor all_gather(const tensor& part) override {
+    return link_.all_gather(part, *this);
+  }
+  void broadcast(tensor& values, int root) override { link_.broadcast(values, root, *this); }
 
   [[nodiscard]] std::chrono::nanoseconds elapsed() const override { return lane_->now(); }
   [[nodiscard]] int node() const override { return rank_; }
@@ -84,6 +93,7 @@ class stage_instance final : public context {
   batch_limit batch_limit_;
   /// The call to `start` or `step` that is next, or under way with no output handed over.
   std::optional<stint::call> fresh_call_;
+  replica_link link_;
   lane_services* lane_ = nullptr;
   int width_ = 1;
   const char* call_ = "start";

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "runtime/flow/parcel.hpp"
+#include "runtime/flow/stint.hpp"
 
 namespace spillway {
 
@@ -43,6 +43,23 @@ struct flow_message {
     duration task_cost{};
   };
 
+  /// One replica's part of a round.
+  struct hand {
+    stage_id stage = 0;
+    std::size_t replica = 0;
+    std::vector<parcel> parcels;
+    /// In the order of the stage's `follows`. Of version 0 where the last hand's still holds.
+    std::vector<versioned_task> leaders;
+    /// The input has ended, and the replica is to finish.
+    bool last = false;
+  };
+
+  /// To the dealer: the sender's replicas have ended this many rounds, and have room for outputs.
+  struct played {
+    stage_id stage = 0;
+    std::uint64_t rounds = 0;
+  };
+
   std::vector<publication> publications;
   std::vector<publication_receipt> receipts;
   std::vector<delivery> deliveries;
@@ -51,6 +68,8 @@ struct flow_message {
   std::vector<credit> credits;
   /// Stages for which the sender will deliver nothing more.
   std::vector<stage_id> drained;
+  std::vector<hand> hands;
+  std::vector<played> rounds_played;
 };
 
 }  // namespace spillway

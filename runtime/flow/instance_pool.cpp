@@ -41,6 +41,11 @@ std::optional<std::size_t> instance_pool::idle() const {
       [](const instance& each) { return each.at == phase::working && !each.resume_at; });
 }
 
+bool instance_pool::is_idle(std::size_t number) const {
+  const instance& asked = instances_[number];
+  return asked.at == phase::working && !asked.running && !asked.resume_at;
+}
+
 std::optional<std::size_t> instance_pool::interruptible() const {
   return find_free(
       [](const instance& each) { return each.at == phase::working && each.resume_at; });

@@ -19,6 +19,7 @@ class instance_pool {
   [[nodiscard]] std::optional<std::size_t> resumable(run_time now) const;
   /// One that has started and is between tasks.
   [[nodiscard]] std::optional<std::size_t> idle() const;
+  [[nodiscard]] bool is_idle(std::size_t number) const;
   /// One whose generator is suspended, for however long, and has not begun to finish.
   [[nodiscard]] std::optional<std::size_t> interruptible() const;
   [[nodiscard]] run_time free_since(std::size_t instance) const {

@@ -39,13 +39,19 @@ std::size_t per_stint(duration cost) {
 node_flow::stage_state::stage_state(const planned_stage& described, stage_id id, int rank,
                                     std::size_t devices)
     : planned(described),
-      hosted(described.runs_on(rank)),
+      hosted(std::ranges::count(intake_ranks(described), rank) > 0),
       groups(id),
       instances(devices),
       published(described.outputs.size()),
       open_inputs(described.inputs.size()) {
   for (const seat& place : described.seats[rank]) {
     instances[place.device] = instance_pool(place);
+  }
+  if (takes_rounds(described) && described.runs_on(rank)) {
+    hands.emplace(described, rank);
+  }
+  if (hands && hosted) {
+    dealer.emplace(described, id);
   }
 }
 
@@ -84,6 +90,9 @@ node_flow::node_flow(const plan& planned, int rank)
     stages_.emplace_back(planned.stages[id], id, rank, planned.cluster.devices(rank));
     for (const stage_id input : planned.stages[id].inputs) {
       stages_[input].consumers.push_back(id);
+    }
+    if (stages_[id].hands) {
+      with_replicas_.push_back(id);
     }
     changed(id);
   }
@@ -128,6 +137,9 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
   const instance_pool& pool = stage.instances[device];
   if (pool.capacity() == 0 || stage.finished || failure_) {
     return std::nullopt;
+  }
+  if (stage.hands) {
+    return next_for_replica(id, device, now);
   }
   if (pool.size() == 0 && !pool.is_overflow()) {
     return next_call{stint::call::start, device};
@@ -219,7 +231,9 @@ void node_flow::begin(stage_id id, next_call chosen, run_time now, stint& work) 
   size_stint(stage, work);
   stage.instances[work.device].begin(work);
   stage.producing = stage.producing || chosen.call == stint::call::produce;
-  if (chosen.call == stint::call::step) {
+  if (stage.hands && (chosen.call == stint::call::step || chosen.call == stint::call::finish)) {
+    stage.hands->play(work);
+  } else if (chosen.call == stint::call::step) {
     take_inputs(id, work);
     changed(id);
     propagate();
@@ -284,6 +298,9 @@ void node_flow::absorb(stint& work, run_time now) {
   changed(work.stage);
 
   stint_results& results = work.results;
+  if (stage.hands && !stage.hands->is_first(work)) {
+    results.publications.clear();
+  }
   for (auto& [output, value] : results.publications) {
     versioned_task& latest = stage.published[output];
     latest = {latest.version + 1, std::move(value)};
@@ -332,6 +349,9 @@ void node_flow::settle(stint& work, occupancy held, run_time now) {
   stages_[work.stage].instances[work.device].end(
       work, std::min(outcome.ended - outcome.began, held.total));
   account(work, held);
+  if (auto& hands = stages_[work.stage].hands) {
+    hands->settle(work);
+  }
   if (work.begins_with != stint::call::start) {
     // A source that has only been waiting for its first task has not begun the run.
     if (outcome.completed > 0 || stages_[work.stage].planned.takes_partition()) {
@@ -401,16 +421,20 @@ void node_flow::receive(int peer, flow_message message, run_time now) {
   for (const stage_id id : message.drained) {
     ++stages_[id].drained_peers;
   }
+  receive_rounds(peer, message, now);
   propagate();
 }
 
 bool node_flow::exchange(run_time now) {
   bool moved = false;
+  for (const stage_id id : with_replicas_) {
+    moved = advance_rounds(id, now) || moved;
+  }
   for (const stage_id id : std::exchange(awaiting_exchange_, {})) {
     stage_state& stage = stages_[id];
     stage.awaits_exchange = false;
-    const bool may_spill =
-        stage.planned.hosts.size() > 1 && !blocked_by(id) && missing_leader(stage) == nullptr;
+    const bool may_spill = intake_ranks(stage.planned).size() > 1 && !blocked_by(id) &&
+                           missing_leader(stage) == nullptr;
     if (stage.hosted
             ? may_spill && links_.spill(id, stage.queue, {stage.task_cost(), stage.running()}, now)
             : links_.route(id, stage.queue)) {
@@ -513,10 +537,10 @@ void node_flow::fail(std::string cause) {
 
 std::optional<std::string> node_flow::describe_wait(stage_id id) const {
   const stage_state& stage = stages_[id];
-  if (!stage.hosted || stage.finished) {
+  if (!(stage.hosted || stage.hands) || stage.finished) {
     return std::nullopt;
   }
-  if (const followed_output* leader = missing_leader(stage)) {
+  if (const followed_output* leader = stage.hosted ? missing_leader(stage) : nullptr) {
     return fmt::format(R"("{}" waits for a first version of "{}")", stage.planned.name,
                        leader->name);
   }
@@ -533,7 +557,9 @@ node_progress node_flow::progress(run_time now) const {
   result.at_rest = !failure_;
   for (stage_id id = 0; id < stages_.size(); ++id) {
     const stage_state& stage = stages_[id];
-    result.stages[id].queued = stage.queue.size().tasks + stage.queue.held();
+    result.stages[id].queued = stage.queue.size().tasks + stage.queue.held() +
+                               (stage.dealer ? stage.dealer->collected() : 0) +
+                               (stage.hands ? stage.hands->waiting_tasks() : 0);
     for (device_id device = 0; device < stage.instances.size(); ++device) {
       result.at_rest = result.at_rest && stage.instances[device].running() == 0 &&
                        !next(id, device, now) && next_wake(id, now) == never;

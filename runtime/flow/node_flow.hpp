@@ -8,6 +8,8 @@
 #include "runtime/flow/gather_buffer.hpp"
 #include "runtime/flow/instance_pool.hpp"
 #include "runtime/flow/peer_links.hpp"
+#include "runtime/flow/replica_hands.hpp"
+#include "runtime/flow/round_dealer.hpp"
 #include "runtime/flow/stint.hpp"
 #include "runtime/flow/task_queue.hpp"
 #include "runtime/observation/node_progress.hpp"
@@ -79,9 +81,13 @@ class node_flow {
     [[nodiscard]] bool instances_have_finished() const;
 
     const planned_stage& planned;
+    /// Its input comes to this node.
     bool hosted;
     task_queue queue;
     gather_buffer groups;
+    /// On each node that has a replica, and on that of the first.
+    std::optional<replica_hands> hands;
+    std::optional<round_dealer> dealer;
     /// By device.
     std::vector<instance_pool> instances;
     /// By output.
@@ -113,6 +119,12 @@ class node_flow {
   [[nodiscard]] queue_size limit_for(stage_id id) const;
   [[nodiscard]] std::optional<std::string> describe_wait(stage_id id) const;
 
+  [[nodiscard]] std::optional<next_call> next_for_replica(stage_id id, device_id device,
+                                                          run_time now) const;
+  void receive_rounds(int peer, flow_message& message, run_time now);
+  /// True if it took tasks from the queue, or dealt a round.
+  bool advance_rounds(stage_id id, run_time now);
+
   void size_stint(const stage_state& stage, stint& work) const;
   void take_inputs(stage_id id, stint& work);
   parcel pop(stage_id id);
@@ -129,6 +141,7 @@ class node_flow {
   peer_links links_;
   std::vector<stage_id> changed_;
   std::vector<stage_id> awaiting_exchange_;
+  std::vector<stage_id> with_replicas_;
   std::size_t unfinished_;
   bool draining_ = false;
   std::optional<std::string> failure_;

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "runtime/pipeline/replica_places.hpp"
+
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
@@ -34,7 +36,8 @@ peer_links::peer_links(const plan& planned, int rank)
     for (const planned_output& output : stage.outputs) {
       std::set<int> peers;
       for (const stage_id follower : output.followers) {
-        peers.insert(planned.stages[follower].hosts.begin(), planned.stages[follower].hosts.end());
+        const auto ranks = intake_ranks(planned.stages[follower]);
+        peers.insert(ranks.begin(), ranks.end());
       }
       peers.erase(rank);
       auto& subscribers = outputs.emplace_back();
@@ -52,7 +55,7 @@ bool peer_links::has_room(stage_id stage, int peer, const task_queue& queue,
   // Every other node may be sending too, and together they should not double the queue.
   const std::size_t senders = plan_.nodes() - 1;
   std::size_t tasks = queue.limit().tasks / senders;
-  if (planned.hosts.size() > 1) {
+  if (intake_ranks(planned).size() > 1) {
     const std::size_t ahead = task_cost > 0ns ? work_ahead / task_cost : 0;
     tasks = std::min(queue.limit().tasks, plan_.cluster.cores[peer] * (planned.batch + ahead) + 1);
   }
@@ -70,7 +73,7 @@ double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const
 std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& queue,
                                              duration task_cost) const {
   std::optional<int> best;
-  for (const int peer : plan_.stages[stage].hosts) {
+  for (const int peer : intake_ranks(plan_.stages[stage])) {
     if (peer != rank_ && has_room(stage, peer, queue, task_cost) &&
         (!best || crowding(stage, peer, 1) < crowding(stage, *best, 1))) {
       best = peer;
@@ -82,7 +85,8 @@ std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& q
 void peer_links::deliver(stage_id stage, int peer, task_queue& queue) {
   auto& deliveries = outgoing_[peer].deliveries;
   if (deliveries.empty() || deliveries.back().stage != stage) {
-    deliveries.push_back({.stage = stage, .spilled = plan_.stages[stage].runs_on(rank_)});
+    const bool spilled = std::ranges::count(intake_ranks(plan_.stages[stage]), rank_) > 0;
+    deliveries.push_back({.stage = stage, .spilled = spilled});
   }
   const parcel& sent = deliveries.back().parcels.emplace_back(queue.pop_movable());
   ++links_[stage][peer].in_flight.tasks;
@@ -185,11 +189,19 @@ void peer_links::send_spent(const group_mark& spent) {
 }
 
 void peer_links::announce_drained(stage_id stage) {
-  for (const int peer : plan_.stages[stage].hosts) {
+  for (const int peer : intake_ranks(plan_.stages[stage])) {
     if (peer != rank_) {
       outgoing_[peer].drained.push_back(stage);
     }
   }
+}
+
+void peer_links::send_hand(int peer, flow_message::hand dealt) {
+  outgoing_[peer].hands.push_back(std::move(dealt));
+}
+
+void peer_links::send_played(flow_message::played news) {
+  outgoing_[plan_.stages[news.stage].hosts.front()].rounds_played.push_back(news);
 }
 
 std::map<int, flow_message> peer_links::take_messages() { return std::exchange(outgoing_, {}); }

@@ -47,6 +47,8 @@ class peer_links {
 
   void send_spent(const group_mark& spent);
   void announce_drained(stage_id stage);
+  void send_hand(int peer, flow_message::hand dealt);
+  void send_played(flow_message::played news);
 
   /// What has accumulated for each peer since the last call.
   std::map<int, flow_message> take_messages();

@@ -40,6 +40,7 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
     : plan_(planned),
       settings_(settings),
       on_(std::move(on)),
+      switchboard_(settings.rank, on_.send_piece),
       devices_(open_devices(planned, settings.rank)),
       memory_(std::make_shared<node_memory>(planned, settings.rank)),
       energy_before_(energy_joules()),
@@ -60,10 +61,24 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
       }
     }
   }
+  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
+    link_replicas(stage);
+  }
   for (lane_id lane = 0; lane < dispatcher_.lanes(); ++lane) {
     lanes_.push_back(std::make_unique<lane_thread>(*this, lane));
   }
   alarm_ = std::thread([this] { keep_alarm(); });
+}
+
+void engine::link_replicas(stage_id stage) {
+  const std::vector<replica_place> places = replica_places(plan_.stages[stage]);
+  std::vector<int> ranks(places.size());
+  std::ranges::transform(places, ranks.begin(), &replica_place::rank);
+  for (int replica = 0; replica < std::ssize(places); ++replica) {
+    if (const auto [rank, device, instance] = places[replica]; rank == settings_.rank) {
+      instances_[stage][device][instance]->join(switchboard_, {stage, replica, ranks});
+    }
+  }
 }
 
 engine::~engine() {
@@ -155,6 +170,7 @@ void engine::drain() {
 void engine::halt() {
   const std::scoped_lock lock(mutex_);
   halted_ = true;
+  switchboard_.close();
 }
 
 engine::review_result engine::review() {
@@ -245,6 +261,19 @@ void engine::offer(lane_id lane, std::shared_ptr<shared_loop> loop) {
 
 void engine::await_helpers(lane_id lane) {
   apply(std::nullopt, [&](run_time now) { dispatcher_.await_helpers(lane, now); });
+}
+
+void engine::await_replicas(lane_id lane) {
+  apply(std::nullopt, [&](run_time now) { dispatcher_.await_replicas(lane, now); });
+}
+
+std::size_t engine::rejoin(lane_id lane) {
+  std::size_t partition = 0;
+  apply(std::nullopt, [&](run_time now) {
+    dispatcher_.rejoin(lane, now);
+    partition = dispatcher_.partition_of(lane);
+  });
+  return partition;
 }
 
 duration engine::held(lane_id lane) {

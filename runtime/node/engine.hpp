@@ -12,6 +12,7 @@
 #include "runtime/execution/stage_instance.hpp"
 #include "runtime/node/node.hpp"
 #include "runtime/scheduling/dispatcher.hpp"
+#include "transport/switchboard.hpp"
 
 namespace spillway {
 
@@ -30,6 +31,7 @@ class engine {
     /// Every stage has finished here, or one has failed. Called once.
     std::function<void(std::optional<std::string> failure)> ended;
     std::function<void(const std::string& line)> notify;
+    transport::switchboard::sender send_piece;
   };
 
   /// `planned` and `settings` must outlive it.
@@ -43,8 +45,10 @@ class engine {
   void begin(std::chrono::system_clock::time_point origin);
   void install(device_id device, std::size_t partition, lease granted);
   void receive(int peer, flow_message message);
+  void receive(transport::collective_piece piece) { switchboard_.receive(std::move(piece)); }
   void drain();
-  /// No step begins and the listener hears nothing after this returns.
+  /// No step begins and the listener hears nothing after this returns. Replicas that wait are
+  /// woken.
   void halt();
 
   struct review_result {
@@ -71,6 +75,7 @@ class engine {
   [[nodiscard]] clock::time_point when(run_time time) const;
   [[nodiscard]] double energy_joules() const;
   void keep_alarm();
+  void link_replicas(stage_id stage);
 
   // For lanes.
   stage_instance& instance_for(const stint& work);
@@ -80,12 +85,16 @@ class engine {
   [[nodiscard]] run_time next_wake(lane_id lane, run_time now) const;
   void offer(lane_id lane, std::shared_ptr<shared_loop> loop);
   void await_helpers(lane_id lane);
+  void await_replicas(lane_id lane);
+  /// Returns the partition where it goes on.
+  std::size_t rejoin(lane_id lane);
   duration held(lane_id lane);
   void avoid_background();
 
   const plan& plan_;
   const node_settings& settings_;
   listener on_;
+  transport::switchboard switchboard_;
   std::atomic<clock::time_point> origin_ = clock::time_point::max();
 
   /// By device_id. Null for a GPU that no stage uses.

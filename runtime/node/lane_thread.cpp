@@ -163,6 +163,15 @@ void lane_thread::parallel_for(std::size_t count, const std::function<void(std::
   }
 }
 
+void lane_thread::await_replicas(bool waiting) {
+  if (waiting) {
+    engine_.await_replicas(id_);
+  } else if (const std::size_t partition = engine_.rejoin(id_);
+             partition_.exchange(partition) != partition) {
+    follow_partition();
+  }
+}
+
 void lane_thread::notify(const std::string& line) {
   with_locks([&] { engine_.on_.notify(line); });
 }

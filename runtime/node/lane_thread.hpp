@@ -26,6 +26,7 @@ class lane_thread final : public lane_services {
   [[nodiscard]] run_time now() const override { return engine_.now(); }
   void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
   [[nodiscard]] gpu::stream& stream() const override { return *gpu::current_stream(); }
+  void await_replicas(bool waiting) override;
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;
 

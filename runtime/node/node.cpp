@@ -74,6 +74,10 @@ engine::listener node::parts::engine_listener() {
                 if (observer.notice) {
                   observer.notice(line);
                 }
+              },
+          .send_piece =
+              [this](int peer, transport::collective_piece piece) {
+                messenger->send(peer, codec.encode(std::move(piece)));
               }};
 }
 
@@ -82,6 +86,8 @@ void node::parts::receive(int peer, const transport::message& incoming) {
     peer_message message = codec.decode(incoming, &work.memory());
     if (auto* flow = std::get_if<flow_message>(&message)) {
       work.receive(peer, std::move(*flow));
+    } else if (auto* piece = std::get_if<transport::collective_piece>(&message)) {
+      work.receive(std::move(*piece));
     } else {
       actors.receive(peer, std::get<control_message>(std::move(message)));
     }

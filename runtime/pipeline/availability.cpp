@@ -21,7 +21,7 @@ constexpr auto unavailable_settings = std::to_array<unavailable>({
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
     {"uses", form::text, "rows", "Write the source as a plug-in."},
     {"batch", form::table, {}, "Give a number: the most tasks in one step."},
-    {"replicas"},
+
     {"key"},
     {"ordered"},
     {"concurrency"},

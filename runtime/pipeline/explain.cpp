@@ -6,6 +6,7 @@
 
 #include "runtime/memory/capacity.hpp"
 #include "runtime/pipeline/planner.hpp"
+#include "runtime/pipeline/replica_places.hpp"
 #include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
@@ -128,6 +129,12 @@ std::string notes_on(const planned_stage& stage) {
   if (stage.seats[stage.hosts.front()].back().overflow) {
     notes += fmt::format("\"{}\" overflows to the {} when that is quicker than waiting.\n",
                          stage.name, prefers_gpu(stage) ? "cores" : "GPUs");
+  }
+  if (takes_rounds(stage)) {
+    notes +=
+        fmt::format("\"{}\" has {} replica{}, and waits for rounds of {} task{}.\n", stage.name,
+                    stage.replicas, stage.replicas == 1 ? "" : "s", stage.replicas * stage.batch,
+                    stage.replicas * stage.batch == 1 ? "" : "s");
   }
   if (stage.queue_stretches) {
     notes += fmt::format(

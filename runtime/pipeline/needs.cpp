@@ -7,6 +7,8 @@
 #include <map>
 #include <numeric>
 
+#include "runtime/pipeline/replica_needs.hpp"
+
 namespace spillway {
 namespace {
 
@@ -201,6 +203,7 @@ std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
       }
     }
   }
+  reserve_for_replicas(stages, cluster, all_needs);
   return all_needs;
 }
 

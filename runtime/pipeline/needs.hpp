@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/pipeline/site.hpp"
 #include "runtime/pipeline/stage_entry.hpp"
 
 namespace spillway {
@@ -18,6 +19,8 @@ struct stage_needs {
   std::vector<int> candidates;
   /// What one step needs, in cores or GPUs.
   std::optional<double> width;
+  /// The GPUs that its replicas have been given, if it has several.
+  std::vector<site> gpus;
 };
 
 /// Works out where each connected stage could run, and refuses what the cluster can never meet.

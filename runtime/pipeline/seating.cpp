@@ -3,18 +3,14 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "runtime/pipeline/placement.hpp"
+#include "runtime/pipeline/replica_places.hpp"
 
 namespace spillway {
 namespace {
 using gpu::device_kind;
-
-/// One device of the run. Placement sees each as a node with a core for each partition.
-struct site {
-  int rank;
-  device_id device;
-};
 
 std::vector<site> sites_of(const cluster_shape& cluster, device_kind kind) {
   std::vector<site> sites;
@@ -39,21 +35,11 @@ std::vector<int> sites_on(const std::vector<site>& sites, const std::vector<int>
   return found;
 }
 
-/// In gigabytes a second. Two GPUs of one node with no link of their own still beat two nodes.
-double link_speed(const cluster_shape& cluster, site from, site to) {
-  if (from.device == host_device_id) {
-    return 0;
-  }
-  double speed = from.rank == to.rank ? 1 : 0;
-  for (const gpu::device_link& link : cluster.gpu(from.rank, from.device).links) {
-    if (link.to == cluster.gpu(to.rank, to.device).uuid) {
-      speed = std::max(speed, link.gigabytes_per_second);
-    }
-  }
-  return speed;
-}
-
 std::size_t most_sites(const planned_stage& stage) {
+  if (takes_rounds(stage)) {
+    return stage.replicas;
+  }
+
   const bool is_followed = std::ranges::any_of(
       stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
   return stage.gather || is_followed
@@ -100,6 +86,22 @@ std::size_t seat_on_sites(planned_stage& stage, const stage_needs& needs, const 
   return left;
 }
 
+/// One for each seat, and then another for each that has a core for it, until all have a place.
+void seat_replicas(planned_stage& stage) {
+  std::vector<std::pair<seat*, std::size_t>> seats;
+  for (const int rank : stage.hosts) {
+    for (seat& place : stage.seats[rank]) {
+      seats.emplace_back(&place, std::exchange(place.instances, 0));
+    }
+  }
+  for (std::size_t turn = 0, left = stage.replicas; left > 0; ++turn) {
+    if (const auto& [place, room] = seats[turn % seats.size()]; place->instances < room) {
+      ++place->instances;
+      --left;
+    }
+  }
+}
+
 void add_overflow_seats(planned_stage& stage, device_kind preferred, std::size_t instances,
                         const cluster_shape& cluster) {
   for (const int rank : stage.hosts) {
@@ -128,6 +130,10 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
     const planned_stage& stage = planned.stages[id];
     requests.push_back({sites_on(sites, needs[id].allowed), sites_on(sites, needs[id].candidates),
                         most_sites(stage), stage.takes_partition(), stage.share});
+    if (const std::vector<site>& chosen = needs[id].gpus; !chosen.empty()) {
+      std::erase_if(requests.back().candidates,
+                    [&](int number) { return std::ranges::count(chosen, sites[number]) == 0; });
+    }
     for (const stage_id other : neighbours[id]) {
       if (needs[other].kind == kind) {
         requests.back().neighbours.push_back(std::ranges::lower_bound(members, other) -
@@ -148,6 +154,9 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
     stage.guaranteed.resize(planned.nodes());
     const stage_needs& own = needs[members[member]];
     const std::size_t spare_instances = seat_on_sites(stage, own, placed[member], sites, cluster);
+    if (takes_rounds(stage)) {
+      seat_replicas(stage);
+    }
     // Overflow is a loan, and a silo makes none.
     if (own.may_overflow && planned.policy != "silo") {
       add_overflow_seats(stage, kind, spare_instances, cluster);

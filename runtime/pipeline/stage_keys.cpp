@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "runtime/pipeline/availability.hpp"
+#include "runtime/pipeline/replica_needs.hpp"
 #include "runtime/pipeline/stage_catalog.hpp"
 #include "runtime/pipeline/stage_maker.hpp"
 #include "runtime/pipeline/suggestion.hpp"
@@ -203,6 +204,7 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_needs(stage);
   read_instances(stage);
   read_intake(stage);
+  read_replicas(stage);
   return stage;
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "runtime/pipeline/replica_places.hpp"
 #include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
@@ -34,12 +35,17 @@ dispatcher::dispatcher(const plan& planned, int rank, node_flow& flow)
     }
     partitions_.resize(device.end, {.device = id});
   }
+  std::size_t replicas = 0;
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     if (!planned.stages[stage].takes_partition() && planned.stages[stage].runs_on(rank)) {
       waiting_stages_.push_back(stage);
     }
+    if (takes_rounds(planned.stages[stage])) {
+      replicas += flow.instances(stage, host_device_id).capacity();
+    }
   }
-  lanes_.resize(2 * partitions_.size() + waiting_stages_.size());
+  first_replica_lane_ = 2 * partitions_.size() + waiting_stages_.size();
+  lanes_.resize(first_replica_lane_ + replicas);
   for (std::size_t partition = 0; partition < partitions_.size(); ++partition) {
     partitions_[partition].owned.resize(planned.stages.size());
     partitions_[partition].background = partitions_.size() + partition;
@@ -54,7 +60,7 @@ bool dispatcher::is_background(lane_id lane) const {
 }
 
 std::optional<stage_id> dispatcher::waiting_stage(lane_id lane) const {
-  if (lane < 2 * partitions_.size()) {
+  if (lane < 2 * partitions_.size() || is_replica(lane)) {
     return std::nullopt;
   }
   return waiting_stages_[lane - 2 * partitions_.size()];
@@ -67,8 +73,9 @@ std::optional<lane_id> dispatcher::holder(std::size_t partition) const {
     return state.lent_to;
   }
   const bool background_busy = lanes_[state.background].busy;
-  if (lanes_[partition].busy && !(lanes_[partition].awaits_helpers && background_busy)) {
-    return partition;
+  const lane_id front = front_lane(partition);
+  if (lanes_[front].busy && !(lanes_[front].awaits_helpers && background_busy)) {
+    return front;
   }
   return background_busy ? std::optional(state.background) : std::nullopt;
 }
@@ -97,7 +104,7 @@ bool dispatcher::is_starved(lane_id lane, run_time now) const {
 }
 
 bool dispatcher::is_free(std::size_t partition) const {
-  return !lanes_[partition].busy && !partitions_[partition].lent_to;
+  return !lanes_[front_lane(partition)].busy && !partitions_[partition].lent_to;
 }
 
 bool dispatcher::is_idle(std::size_t partition) const {
@@ -118,16 +125,33 @@ bool dispatcher::wants_help(lane_id lane) const {
 void dispatcher::charge(run_time now) {
   const duration passed = now - std::exchange(charged_until_, now);
   for (std::size_t partition = 0; passed > 0ns && partition < partitions_.size(); ++partition) {
-    if (const auto lane = holder(partition)) {
-      lane_state& state = lanes_[*lane];
-      partition_state& place = partitions_[partition];
-      const tenancy& terms = is_background(*lane) ? place.back : place.front;
-      state.held.total += passed;
-      devices_[place.device].served[state.work.stage] += passed;
-      (terms.borrowed ? state.held.borrowed : partitions_[terms.payer].owned[state.work.stage]) +=
-          passed;
+    const auto holding = holder(partition);
+    if (!holding) {
+      continue;
+    }
+    // A replica that has rejoined may be sharing the core.
+    const auto shares = [&](lane_id lane) {
+      return lane != holding && is_visiting(lane, partition) && !lanes_[lane].awaits_helpers;
+    };
+    duration::rep sharers = 1;
+    for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
+      sharers += shares(lane) ? 1 : 0;
+    }
+    charge(*holding, partition, passed / sharers);
+    for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
+      charge(lane, partition, shares(lane) ? passed / sharers : 0ns);
     }
   }
+}
+
+void dispatcher::charge(lane_id lane, std::size_t partition, duration time) {
+  lane_state& state = lanes_[lane];
+  const partition_state& place = partitions_[partition];
+  const tenancy& of_partition = is_background(lane) ? place.back : place.front;
+  const tenancy& terms = is_replica(lane) ? state.terms : of_partition;
+  state.held.total += time;
+  devices_[place.device].served[state.work.stage] += time;
+  (terms.borrowed ? state.held.borrowed : partitions_[terms.payer].owned[state.work.stage]) += time;
 }
 
 duration dispatcher::held(lane_id lane, run_time now) {
@@ -144,7 +168,7 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
   // Each start frees room in a queue, which may let another stage go on.
   for (bool again = true; again;) {
     const std::size_t before = orders.size();
-    for (lane_id lane = 2 * partitions_.size(); lane < lanes_.size(); ++lane) {
+    for (lane_id lane = 2 * partitions_.size(); lane < first_replica_lane_; ++lane) {
       const stage_id stage = *waiting_stage(lane);
       if (const auto call =
               lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
@@ -235,14 +259,18 @@ std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, co
     }
   }
   std::optional<choice> option = find_work(partition, under, now);
-  if (!option) {
+  if (!option || is_barred_to_replicas(partition, under)) {
     return std::nullopt;
   }
   const int width = width_on(partition, under.stage);
   if (width > 1 && option->what == choice::kind::step) {
-    return !gathering_ && (!under.borrowed || has_room_to_borrow(partition, width, now))
+    return may_gather(under.stage) && (!under.borrowed || has_room_to_borrow(partition, width, now))
                ? option
                : std::nullopt;
+  }
+  // Parked, a replica would hold up all the others.
+  if (option->what == choice::kind::step && takes_rounds(plan_.stages[under.stage])) {
+    return option;
   }
   const bool brief = option->what == choice::kind::step &&
                      option->call.call != stint::call::start && is_short(under.stage, partition);
@@ -274,8 +302,7 @@ std::optional<dispatcher::choice> dispatcher::find_work(std::size_t partition, c
   if (const auto call = flow_.next(under.stage, partitions_[partition].device, now)) {
     return choice{choice::kind::step, partition, &under, call->since, 0, *call};
   }
-  for (lane_id lane = 0; offers_ > 0 && !is_gpu(partition) && lane < 2 * partitions_.size();
-       ++lane) {
+  for (lane_id lane = 0; offers_ > 0 && !is_gpu(partition) && lane < lanes_.size(); ++lane) {
     if (lanes_[lane].work.stage == under.stage && wants_help(lane)) {
       return choice{choice::kind::help, partition, &under, lanes_[lane].assigned_at, lane};
     }
@@ -290,7 +317,7 @@ void dispatcher::carry_out(const choice& chosen, run_time now, std::vector<order
   const stage_id stage = chosen.under->stage;
   partition_state& place = partitions_[chosen.partition];
   const bool behind = chosen.in_background || chosen.what == choice::kind::adopt;
-  const lane_id lane = behind ? place.background : chosen.partition;
+  lane_id lane = behind ? place.background : chosen.partition;
   if (chosen.what == choice::kind::adopt) {
     adopt(chosen.partition, chosen.other, orders);
   }
@@ -298,14 +325,20 @@ void dispatcher::carry_out(const choice& chosen, run_time now, std::vector<order
   if (chosen.what == choice::kind::help) {
     begin_help(lane, chosen.other, now, orders);
   } else if (chosen.what == choice::kind::step && width_on(chosen.partition, stage) > 1) {
+    if (gathering_) {
+      vacate(gathering_->leader);
+    }
     gathering_ = gang{lane, stage};
     place.lent_to = lane;
   } else if (chosen.what == choice::kind::step) {
+    const bool replicated = takes_rounds(plan_.stages[stage]);
+    lane = replicated ? seat_replica(chosen, orders) : lane;
     stint& work = lanes_[lane].work;
     flow_.begin(stage, chosen.call, now, work);
     begin(lane, now, orders);
     // A stage with one instance can use more cores only by widening its step.
-    for (std::size_t other = 0; plan_.stages[stage].instances == 1 && other < devices_.front().end;
+    for (std::size_t other = 0;
+         (replicated || plan_.stages[stage].instances == 1) && other < devices_.front().end;
          ++other) {
       const lease& granted = partitions_[other].granted;
       work.width += is_idle(other) && std::ranges::count(granted, stage, &grant::stage) > 0 ? 1 : 0;
@@ -453,7 +486,8 @@ void dispatcher::serve_loops(run_time now, std::vector<order>& orders) {
       begin_help(partition, *leader, now, orders);
     }
     const lane_id background = partitions_[partition].background;
-    const lane_state& first = lanes_[lanes_[partition].busy ? partition : background];
+    const lane_id front = front_lane(partition);
+    const lane_state& first = lanes_[lanes_[front].busy ? front : background];
     if (leader || !first.awaits_helpers || lanes_[background].helps == first.offered) {
       continue;
     }
@@ -480,7 +514,7 @@ void dispatcher::release(lane_id lane, run_time now) {
     const auto partitions = static_cast<duration::rep>(device.end - device.first);
     state.held = {state.held.total / partitions, state.held.borrowed / partitions};
     outcome.busy = state.held.total;
-  } else if (!is_background(lane) && now < background_from_ && elapsed > 2ms &&
+  } else if (lane < partitions_.size() && now < background_from_ && elapsed > 2ms &&
              outcome.busy < scaled(elapsed, 0.7)) {
     avoid_background(now);
   }

@@ -21,7 +21,7 @@ class shared_loop {
 
 /// Partitions are numbered across a node's devices, the host's first. So are lanes: each
 /// partition's foreground, as many background lanes, which on the host move between the partitions,
-/// and one for each stage that only waits.
+/// one for each stage that only waits, and one for each replica on the host.
 using lane_id = std::size_t;
 
 /// Gives a node's lanes their work, as the leases allow. It has no clock, thread or I/O.
@@ -80,6 +80,10 @@ class dispatcher {
   void offer(lane_id lane, std::shared_ptr<shared_loop> loop, run_time now);
   /// The lane's step can do nothing until its helpers are done.
   void await_helpers(lane_id lane, run_time now);
+  /// The lane's step waits for other replicas, and on the host gives its partition up meanwhile.
+  void await_replicas(lane_id lane, run_time now);
+  /// It goes on, on `partition_of(lane)`.
+  void rejoin(lane_id lane, run_time now);
 
   /// Something outside the node is using its cores, and would starve the background.
   void avoid_background(run_time now);
@@ -89,6 +93,13 @@ class dispatcher {
   device_load load(device_id device, run_time now);
 
  private:
+  /// On what terms a lane has a partition.
+  struct tenancy {
+    bool borrowed = false;
+    /// The partition whose lease pays, if not borrowed.
+    std::size_t payer = 0;
+  };
+
   struct lane_state {
     stint work;
     bool busy = false;
@@ -99,13 +110,9 @@ class dispatcher {
     std::shared_ptr<shared_loop> offered;
     bool awaits_helpers = false;
     std::shared_ptr<shared_loop> helps;
-  };
-
-  /// On what terms a lane has a partition.
-  struct tenancy {
-    bool borrowed = false;
-    /// The partition whose lease pays, if not borrowed.
-    std::size_t payer = 0;
+    /// For a replica's own lane.
+    tenancy terms;
+    bool awaits_replicas = false;
   };
 
   struct device_state {
@@ -149,6 +156,7 @@ class dispatcher {
   };
 
   void charge(run_time now);
+  void charge(lane_id lane, std::size_t partition, duration time);
   bool recall_overdue(run_time now);
   [[nodiscard]] std::optional<lane_id> holder(std::size_t partition) const;
   [[nodiscard]] bool is_free(std::size_t partition) const;
@@ -179,12 +187,21 @@ class dispatcher {
   void serve_loops(run_time now, std::vector<order>& orders);
   void vacate(lane_id lane);
 
+  [[nodiscard]] bool is_replica(lane_id lane) const { return lane >= first_replica_lane_; }
+  [[nodiscard]] bool is_visiting(lane_id lane, std::size_t partition) const;
+  /// The partition's own foreground lane, unless that is free and a replica is running there.
+  [[nodiscard]] lane_id front_lane(std::size_t partition) const;
+  [[nodiscard]] bool is_barred_to_replicas(std::size_t partition, const grant& under) const;
+  [[nodiscard]] bool may_gather(stage_id stage) const;
+  lane_id seat_replica(const choice& chosen, std::vector<order>& orders);
+
   const plan& plan_;
   node_flow& flow_;
   std::vector<device_state> devices_;
   std::vector<partition_state> partitions_;
   std::deque<lane_state> lanes_;
   std::vector<stage_id> waiting_stages_;
+  lane_id first_replica_lane_ = 0;
 
   std::optional<gang> gathering_;
   std::size_t offers_ = 0;

@@ -73,7 +73,7 @@ TEST_F(refusals, a_misspelling_suggests_the_nearest_name) {
 TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
   constexpr const char* cause = "is not available in this version";
   expect_key_refused({{"batch = {min = 2}", cause},
-                      {"replicas = 2", cause},
+
                       {"key = 'user'", cause},
                       {"ordered = true", cause},
                       {"concurrency = 4", cause},

@@ -36,7 +36,9 @@ void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, con
       }
     }
     for (stage_id stage = 0; idle > 0 && stage < planned.stages.size(); ++stage) {
-      ASSERT_FALSE(node.flow.next(stage, device, now))
+      // Replicas leave a GPU's idle partitions to an owner that has a deadline.
+      const bool holds_back = device != host_device_id && takes_rounds(planned.stages[stage]);
+      ASSERT_FALSE(!holds_back && node.flow.next(stage, device, now))
           << planned.stages[stage].name << " could run";
     }
     // On the host, a parked step moves to an idle core.
@@ -172,6 +174,36 @@ TEST(followers, stamp_the_version_that_they_used_and_get_the_newest_on_every_nod
   cluster.run();
   EXPECT_EQ(cluster.report()["stages"]["sink"]["completed"], 600);
   EXPECT_EQ(newest, (std::map<int, std::uint64_t>{{0, 5}, {1, 5}, {2, 5}}));
+}
+
+TEST(replicas, see_one_version_in_a_round_and_only_the_first_is_followed) {
+  struct recorder {
+    std::map<int, std::vector<std::uint64_t>>* versions;
+    void step(const batch& /*inputs*/, context& ctx) const {
+      spend(1ms * (1 + ctx.node()));
+      (*versions)[ctx.node()].push_back(ctx.version());
+      EXPECT_EQ(ctx.latest().index() + 1, ctx.version());
+      ctx.emit(task().set_field("node", ctx.node()));
+    }
+    static task save() { return {}; }
+    static void restore(const task& /*state*/) {}
+  };
+  std::map<int, std::vector<std::uint64_t>> versions;
+  pipeline stages;
+  auto model = stages.add<recorder>("model", recorder{&versions}).replicas(3);
+  model.from(stages.add<feed>("input", feed{.count = 100}))
+      .follows(add_fed(stages, "leader", 1ms, {.count = 30, .gap = 7ms}));
+  stages
+      .add("follower", [](const task&, context& ctx) { EXPECT_EQ(ctx.latest().field("node"), 0); })
+      .from(stages.add<feed>("requests", feed{.count = 50, .gap = 3ms}))
+      .follows(model);
+  virtual_cluster cluster(make_plan(stages, {{1, 1, 1}}), 0);
+  cluster.run();
+  ASSERT_EQ(cluster.verdict().status(), run_status::done) << cluster.verdict().error();
+  ASSERT_EQ(versions[0].size(), 34);
+  EXPECT_GT(versions[0].back(), versions[0].front() + 5);
+  EXPECT_EQ(versions[1], versions[0]);
+  EXPECT_EQ(versions[2], versions[0]);
 }
 
 TEST(followers, fail_the_run_if_their_leader_ends_with_nothing) {

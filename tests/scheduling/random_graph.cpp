@@ -128,6 +128,16 @@ struct batching : modelled {
   }
 };
 
+struct replicated : batching {
+  using batching::batching;
+  generator step(const batch& inputs, context& ctx) {
+    co_yield next_step{};
+    batching::step(inputs, ctx);
+  }
+  static task save() { return {}; }
+  static void restore(const task& /*state*/) {}
+};
+
 struct gathering : modelled {
   using modelled::modelled;
   void step(const batch& parts, context& ctx) {
@@ -187,7 +197,7 @@ class builder {
       model.outputs = below(60);
       return model;
     }
-    model.is = static_cast<kind>(1 + below(5));
+    model.is = static_cast<kind>(1 + below(6));
     model.outputs = 3 + below(2);
     for (std::size_t edges = chance(3) ? 2 : 1; edges > 0; --edges) {
       const std::size_t input = models.size() - 1 - below(std::min<std::size_t>(models.size(), 3));
@@ -216,6 +226,8 @@ class builder {
         return stages.add<batching>(model.name, model).batch(1 + below(6));
       case kind::stateful:
         return stages.add<stateful>(model.name, model);
+      case kind::replicated:
+        return stages.add<replicated>(model.name, model).batch(1 + below(3)).replicas(1 + below(3));
       case kind::gathering:
         return stages.add<gathering>(model.name, model).gather(refs_[*model.gathers]);
       case kind::plain:
@@ -252,7 +264,7 @@ class builder {
       stage.devices(chance(2) ? std::vector<std::string>{"gpu", "cpu"}
                               : std::vector<std::string>{"cpu"});
     }
-    if (model.is != kind::stateful && chance(6)) {
+    if (model.is != kind::stateful && model.is != kind::replicated && chance(6)) {
       stage.instances(1 + below(3));
     }
   }

@@ -15,12 +15,12 @@ namespace spillway::test {
 /// each group joined by spaces.
 using deliveries = std::map<std::string, std::vector<std::string>>;
 
-/// A seeded pipeline of fan-outs, merges, filters, generators, batches, gathers, followers, wide
-/// steps and small queues, on a cluster of up to four nodes.
+/// A seeded pipeline of fan-outs, merges, filters, generators, batches, gathers, followers,
+/// replicas, wide steps and small queues, on a cluster of up to four nodes.
 class random_graph {
  public:
   struct stage_model {
-    enum class kind { source, plain, generating, batching, stateful, gathering };
+    enum class kind { source, plain, generating, batching, stateful, gathering, replicated };
     struct edge {
       std::size_t stage;
       /// From the output named "side".

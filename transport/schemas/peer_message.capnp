@@ -14,6 +14,7 @@ struct PeerMessage {
     nodeFailure @4 :Text;
     drainRun @5 :Void;
     endRun @6 :Void;
+    collectivePiece @7 :CollectivePiece;
   }
 }
 
@@ -79,6 +80,33 @@ struct Credit {
   taskCost @4 :Int64;
 }
 
+struct VersionedTask {
+  version @0 :UInt64;
+  value @1 :Task;
+}
+
+struct Hand {
+  stage @0 :UInt32;
+  replica @1 :UInt32;
+  parcels @2 :List(Parcel);
+  leaders @3 :List(VersionedTask);
+  last @4 :Bool;
+}
+
+struct RoundsPlayed {
+  stage @0 :UInt32;
+  rounds @1 :UInt64;
+}
+
+# Its data is the one buffer beside the header.
+struct CollectivePiece {
+  group @0 :UInt32;
+  from @1 :UInt32;
+  to @2 :UInt32;
+  turn @3 :UInt64;
+  call @4 :Text;
+}
+
 struct FlowMessage {
   publications @0 :List(Publication);
   receipts @1 :List(PublicationReceipt);
@@ -86,6 +114,8 @@ struct FlowMessage {
   spentMarks @3 :List(GroupMark);
   credits @4 :List(Credit);
   drained @5 :List(UInt32);
+  hands @6 :List(Hand);
+  roundsPlayed @7 :List(RoundsPlayed);
 }
 
 struct StageProgress {

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "runtime/pipeline/plan.hpp"
+
+namespace spillway {
+
+/// It states `replicas`, even if only 1. Those take the place of a stateful stage's one instance.
+inline bool takes_rounds(const planned_stage& stage) {
+  return stage.kind.is_stateful && !stage.instances;
+}
+
+struct replica_place {
+  int rank = 0;
+  device_id device = host_device_id;
+  /// Among the stage's instances on that device.
+  std::size_t instance = 0;
+
+  bool operator==(const replica_place&) const = default;
+};
+
+/// By replica. Empty unless the stage takes rounds.
+std::vector<replica_place> replica_places(const planned_stage& stage);
+
+/// The ranks that the stage's input and its leaders' versions go to. For replicas that is the node
+/// of the first, which deals them out.
+inline std::span<const int> intake_ranks(const planned_stage& stage) {
+  return std::span(stage.hosts).first(takes_rounds(stage) ? 1 : stage.hosts.size());
+}
+
+}  // namespace spillway
