@@ -1,9 +1,6 @@
 #include "cli/commands.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
-
-#include <algorithm>
 
 #include "cli/run_display.hpp"
 #include "cli/terminal_text.hpp"
@@ -28,12 +25,6 @@ cluster_shape shape_of(const deploy::core_assignment& cores, const run_flags& fl
   return cluster;
 }
 
-/// For a command whose whole result is what it prints.
-int print_result(std::string_view text) {
-  deploy::checked(deploy::write_all(STDOUT_FILENO, text) ? 0 : -1, "write the output");
-  return exit_done;
-}
-
 /// Or a node's pipe or socket could take the number of a standard stream that is closed.
 void fill_closed_streams() {
   for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
@@ -44,6 +35,11 @@ void fill_closed_streams() {
 }
 
 }  // namespace
+
+int print_result(std::string_view text) {
+  deploy::checked(deploy::write_all(STDOUT_FILENO, text) ? 0 : -1, "write the output");
+  return exit_done;
+}
 
 int run_pipeline(const pipeline& stages, const run_flags& flags) {
   fill_closed_streams();
@@ -70,24 +66,6 @@ int check_pipeline(const pipeline& stages, const run_flags& flags) {
     deploy::write_all(STDERR_FILENO, *cores.warning + '\n');
   }
   return print_result(text.ends_with('\n') ? text : text + '\n');
-}
-
-int list_devices(bool as_json) {
-  gpu::device host = gpu::host_device();
-  std::ranges::sort(host.partitions);
-  if (as_json) {
-    const json device{{"kind", "cpu"},
-                      {"name", host.name},
-                      {"cores", host.partitions.size()},
-                      {"partitions", host.partitions},
-                      {"memory_bytes", host.memory_bytes}};
-    return print_result(json{{"devices", json::array({device})}}.dump(
-                            2, ' ', false, json::error_handler_t::replace) +
-                        '\n');
-  }
-  return print_result(fmt::format("cpu  {}: {}, {:.1f} GiB\n", printable(host.name),
-                                  counted(host.partitions.size(), "core"),
-                                  static_cast<double>(host.memory_bytes) / (1 << 30)));
 }
 
 }  // namespace spillway::cli

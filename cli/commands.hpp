@@ -24,6 +24,9 @@ struct run_flags {
   overrides changes;
 };
 
+/// For a command whose whole result is what it prints. Returns the exit status.
+int print_result(std::string_view text);
+
 // Each returns the exit status, or throws pipeline_error.
 int run_pipeline(const pipeline& stages, const run_flags& flags);
 int check_pipeline(const pipeline& stages, const run_flags& flags);

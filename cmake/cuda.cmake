@@ -3,8 +3,8 @@ option(SPILLWAY_CUDA "Build for NVIDIA GPUs, if a CUDA toolkit is found" ON)
 set(SPILLWAY_HAS_CUDA OFF)
 
 if(SPILLWAY_CUDA)
-  # This also looks in /usr/local/cuda, and follows CUDAToolkit_ROOT. 12.5 brought green streams.
-  find_package(CUDAToolkit 12.5 QUIET)
+  # This also looks in /usr/local/cuda, and follows CUDAToolkit_ROOT.
+  find_package(CUDAToolkit 13.0 QUIET)
   if(CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
     if(NOT CMAKE_CUDA_COMPILER)
       set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
@@ -16,7 +16,7 @@ if(SPILLWAY_CUDA)
     enable_language(CUDA)
     set(SPILLWAY_HAS_CUDA ON)
   else()
-    message(STATUS "No CUDA toolkit of version 12.5 or later: building for the host alone")
+    message(STATUS "No CUDA toolkit of version 13.0 or later: building for the host alone")
   endif()
 endif()
 

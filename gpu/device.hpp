@@ -44,7 +44,7 @@ device host_device();
 
 struct gpu_survey {
   std::vector<device> gpus;
-  /// If there are none, a sentence that says why.
+  /// If there are none, or one had to be left out, a sentence that says why.
   std::string why_none;
 };
 

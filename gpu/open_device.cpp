@@ -1,6 +1,8 @@
 #include "gpu/open_device.hpp"
 
+#include "gpu/backend.hpp"
 #include "gpu/host/open_host.hpp"
+#include "gpu/survey.hpp"
 
 namespace spillway::gpu {
 
@@ -9,8 +11,12 @@ stream*& current_stream() {
   return current;
 }
 
-gpu_survey find_gpus() { return {.why_none = "this build has no GPU back end"}; }
-
-std::shared_ptr<open_device> open(const device& described) { return open_host(described); }
+std::shared_ptr<open_device> open(const device& described) {
+  if (described.kind == device_kind::cpu) {
+    return open_host(described);
+  }
+  widen_hardware_queues();
+  return load_backend(backend_module()).open(described, current_stream);
+}
 
 }  // namespace spillway::gpu

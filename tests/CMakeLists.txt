@@ -11,9 +11,20 @@ target_link_libraries(spillway_internals INTERFACE spillway fmt::fmt)
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(spillway_test_support STATIC ${support_sources})
-target_link_libraries(spillway_test_support PUBLIC spillway_internals GTest::gmock)
+target_link_libraries(spillway_test_support PUBLIC spillway_internals GTest::gmock ${CMAKE_DL_LIBS})
 target_compile_definitions(spillway_test_support PRIVATE
   SPILLWAY_SOURCE_DIR="${PROJECT_SOURCE_DIR}" SPILLWAY_BINARY_DIR="${PROJECT_BINARY_DIR}")
+
+if(SPILLWAY_HAS_CUDA)
+  # The CUDA back end with no CUDA beneath it. It lies beside the test programs.
+  file(GLOB stand_in_sources CONFIGURE_DEPENDS gpu/stand_in/*.cpp)
+  add_library(spillway_cuda_stand_in MODULE ${stand_in_sources})
+  target_link_libraries(spillway_cuda_stand_in PRIVATE spillway_cuda_logic)
+  # It keeps to its own calls even in a process that has loaded the real ones.
+  target_link_options(spillway_cuda_stand_in PRIVATE LINKER:-Bsymbolic,--no-undefined)
+  set_target_properties(spillway_cuda_stand_in PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+endif()
 
 # spillway_add_tests(FOLDER LIBRARIES...): the program FOLDER_tests, from that folder's sources.
 function(spillway_add_tests folder)
@@ -22,9 +33,14 @@ function(spillway_add_tests folder)
   target_link_libraries(${folder}_tests PRIVATE spillway_test_support GTest::gtest_main ${ARGN})
   set_target_properties(${folder}_tests PROPERTIES
     RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  if(SPILLWAY_HAS_CUDA)
+    add_dependencies(${folder}_tests spillway_cuda_stand_in)
+  endif()
   gtest_discover_tests(${folder}_tests DISCOVERY_MODE PRE_TEST)
 endfunction()
 spillway_add_tests(runtime dlpack::dlpack)
+spillway_add_tests(gpu)
+add_dependencies(gpu_tests spillway_command)
 spillway_add_tests(scheduling)
 spillway_add_tests(transport)
 if(SPILLWAY_BUILD_EXAMPLES)

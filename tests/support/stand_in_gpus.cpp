@@ -1,0 +1,74 @@
+#include "tests/support/stand_in_gpus.hpp"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <stdexcept>
+
+namespace spillway::test {
+namespace {
+
+void assign(const std::string& name, const std::optional<std::string>& value) {
+  if (value) {
+    setenv(name.c_str(), value->c_str(), 1);
+  } else {
+    unsetenv(name.c_str());
+  }
+}
+
+}  // namespace
+
+scoped_environment::~scoped_environment() {
+  for (const auto& [name, value] : former_) {
+    assign(name, value);
+  }
+}
+
+void scoped_environment::set(const std::string& name, const std::optional<std::string>& value) {
+  const char* const former = std::getenv(name.c_str());
+  former_.try_emplace(name, former == nullptr ? std::nullopt : std::optional<std::string>(former));
+  assign(name, value);
+}
+
+std::string stand_in_gpus::module() {
+  return std::filesystem::read_symlink("/proc/self/exe")
+      .replace_filename("libspillway_cuda_stand_in.so");
+}
+
+bool stand_in_gpus::available() { return std::filesystem::exists(module()); }
+
+stand_in_gpus::stand_in_gpus(const std::string& devices) {
+  set("SPILLWAY_CUDA_BACKEND", module());
+  set("SPILLWAY_CUDA_STAND_IN", devices);
+  set("CUDA_VISIBLE_DEVICES", std::nullopt);
+  set("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", std::nullopt);
+}
+
+void stand_in_gpus::set(const std::string& variable, const std::optional<std::string>& value) {
+  static int boots = 0;
+  environment_.set(variable, value);
+  // With this prefix it also makes `find_gpus` look again.
+  environment_.set("SPILLWAY_CUDA_STAND_IN_BOOT", std::to_string(++boots));
+}
+
+void stand_in_gpus::fail(const std::string& call, int error, int successes, int times) {
+  environment_.set("SPILLWAY_CUDA_STAND_IN_FAULT", call + ' ' + std::to_string(error) + ' ' +
+                                                       std::to_string(successes) + ' ' +
+                                                       std::to_string(times));
+}
+
+void* stand_in_gpus::symbol(const char* name) {
+  static void* const library = dlopen(module().c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const found = library == nullptr ? nullptr : dlsym(library, name);
+  if (found == nullptr) {
+    throw std::runtime_error(dlerror());
+  }
+  return found;
+}
+
+long stand_in_gpus::tally(const char* name) {
+  return reinterpret_cast<long (*)(const char*)>(symbol("stand_in_tally"))(name);
+}
+
+}  // namespace spillway::test

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace spillway::test {
+
+/// Changes environment variables, and puts them back. No other thread may be running meanwhile.
+class scoped_environment {
+ public:
+  scoped_environment() = default;
+  scoped_environment(const scoped_environment&) = delete;
+  scoped_environment& operator=(const scoped_environment&) = delete;
+  ~scoped_environment();
+
+  /// Nothing unsets it.
+  void set(const std::string& name, const std::optional<std::string>& value);
+
+ private:
+  std::map<std::string, std::optional<std::string>> former_;
+};
+
+/// While it lives, this process and the commands that it starts find made-up GPUs: the real back
+/// end on a stand-in for CUDA. They copy memory and `burn`, and run no other kernel. The host
+/// crashes if it touches their memory, and a call that breaks one of CUDA's rules aborts.
+class stand_in_gpus {
+ public:
+  /// False in a build without CUDA. Skip the test then.
+  static bool available();
+  static std::string module();
+
+  /// `devices` has words for each GPU, with semicolons between GPUs: "memory_mib=1024; sms=60 mig".
+  /// The default is one of 132 SMs and 80 GiB. tests/gpu/stand_in/machine.hpp lists the words.
+  explicit stand_in_gpus(const std::string& devices = "whole");
+
+  /// Also restarts the stand-in in this process, so close its devices first.
+  void set(const std::string& variable, const std::optional<std::string>& value);
+  /// In each process, that CUDA call returns `error` `times` times, after `successes` that do not.
+  /// The call "kernel" stands for a kernel of `burn` that faults as it runs, which is sticky.
+  void fail(const std::string& call, int error, int successes = 0, int times = 1);
+
+  /// One of the tallies in machine.hpp, for this process since the stand-in started in it.
+  [[nodiscard]] static long tally(const char* name);
+  /// One of the stand-in's functions, as loaded in this process.
+  [[nodiscard]] static void* symbol(const char* name);
+
+ private:
+  scoped_environment environment_;
+};
+
+}  // namespace spillway::test
