@@ -185,7 +185,7 @@ caf::behavior node_actors::cast::take_part(caf::event_based_actor* self) {
         tell_coordinator(node_ready{});
         self->delayed_send(self, update_interval, tick_atom::value);
       },
-      [this, self](tick_atom) {
+      [self](tick_atom) {
         self->send(self, report_atom::value);
         self->delayed_send(self, update_interval, tick_atom::value);
       },

@@ -106,11 +106,7 @@ lease cascade_policy::lease_for(std::size_t partition, const node_load& load,
   if (debts_.any_collects() &&
       std::ranges::any_of(owners, is_urgent, &share_ledger::slice::stage)) {
     add_owners(stands_firm);
-    for (const stage_id stage : neediest_first) {
-      if (debts_.collects(stage)) {
-        add({.stage = stage, .borrowed = true, .yields = true});
-      }
-    }
+    add_borrowers(neediest_first, [&](stage_id stage) { return debts_.collects(stage); });
     add_owners(is_urgent);
   } else {
     add_owners(is_urgent);

@@ -12,6 +12,14 @@ constexpr duration term = 1s;
 /// The most of a deadline stage's share that repayment is planned to take.
 constexpr double claimable = 0.8;
 
+duration borrowed_by(stage_id stage, const node_load& load) {
+  duration borrowed = load.stages[stage].served;
+  for (const std::vector<duration>& partition : load.owned) {
+    borrowed -= partition[stage];
+  }
+  return borrowed;
+}
+
 }  // namespace
 
 void overflow_debts::update(const node_load& load, std::span<const stage_id> stages,
@@ -24,10 +32,7 @@ void overflow_debts::update(const node_load& load, std::span<const stage_id> sta
   for (const stage_id stage : stages) {
     if (plan_.stages[stage].deadline) {
       deadline_shares += ledger.share(stage);
-      duration borrowed = load.stages[stage].served;
-      for (const std::vector<duration>& partition : load.owned) {
-        borrowed -= partition[stage];
-      }
+      const duration borrowed = borrowed_by(stage, load);
       overflow += borrowed - std::exchange(accounts_[stage].borrowed, borrowed);
       calm = calm && !load.stages[stage].has_work;
     } else {
