@@ -29,16 +29,27 @@ lane_thread::lane_thread(engine& owner, lane_id id)
     background_.emplace("background");
     name = "minder";
   }
-  thread_ = std::thread([this, name] { serve(name); });
+  thread_ = std::thread([this, name] {
+    serve(name);
+    closed_ = true;
+    closed_bell_.ring();
+  });
   if (on_core_) {
     follow_partition();
   }
 }
 
+lane_thread::~lane_thread() {
+  close();
+  thread_.join();
+}
+
 void lane_thread::close() {
   closing_ = true;
   bell_.ring();
-  thread_.join();
+  while (!closed_) {
+    closed_bell_.wait();
+  }
 }
 
 void lane_thread::start_work(bool wake) {

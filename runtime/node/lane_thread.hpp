@@ -14,13 +14,17 @@ namespace spillway {
 class lane_thread final : public lane_services {
  public:
   lane_thread(engine& owner, lane_id id);
+  lane_thread(const lane_thread&) = delete;
+  lane_thread& operator=(const lane_thread&) = delete;
+  ~lane_thread() override;
 
   /// The dispatcher has given it work. A lane that gave itself the work needs no waking.
   void start_work(bool wake);
   /// Under the engine's lock; `follow_partition` then moves the threads, outside it.
   void set_partition(std::size_t partition) { partition_ = partition; }
   void follow_partition();
-  /// Waits for the work in hand, and ends the thread.
+  /// Waits for the work in hand. The thread is joined only on destruction, since until every lane
+  /// has closed, another may still move it.
   void close();
 
   [[nodiscard]] run_time now() const override { return engine_.now(); }
@@ -43,7 +47,9 @@ class lane_thread final : public lane_services {
   std::atomic<std::size_t> partition_;
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> closing_ = false;
+  std::atomic<bool> closed_ = false;
   gpu::doorbell bell_;
+  gpu::doorbell closed_bell_;
   std::optional<gpu::background_thread> background_;
   std::thread thread_;
 };
