@@ -62,3 +62,8 @@ add_executable(lambda_program command/programs/lambda_program.cpp)
 target_link_libraries(lambda_program PRIVATE Spillway::spillway)
 set_target_properties(lambda_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(command_tests spillway_command rehearsal_stages lambda_program)
+
+spillway_add_tests(memory dlpack::dlpack)
+spillway_add_plugin(tensor_stages memory/plugin/tensor_stages.cpp)
+target_link_libraries(tensor_stages PRIVATE spillway_internals)
+add_dependencies(memory_tests spillway_command tensor_stages)
