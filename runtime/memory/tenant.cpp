@@ -91,6 +91,7 @@ void tenant::keep_through_step(const std::shared_ptr<std::byte>& elements) {
 }
 
 void tenant::leave() {
+  set_repeatable(false);
   end_step();
   since_ = node_.next_moment();
   activity_ = activity::idle;
