@@ -1,7 +1,8 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <cstring>
+#include <numeric>
 #include <spillway/tensor.hpp>
 
 namespace spillway::test {
@@ -12,10 +13,8 @@ inline constexpr std::int64_t mib = 1 << 20;
 /// Host bytes that tell both their position and their `seed`.
 inline tensor pattern(std::int64_t bytes, std::uint64_t seed) {
   tensor made(dtype::uint64, {bytes / 8});
-  std::uint64_t next = seed << 32;
-  for (std::uint64_t& word : made.mutable_values<std::uint64_t>()) {
-    word = next++;
-  }
+  auto* const words = static_cast<std::uint64_t*>(made.mutable_data());
+  std::iota(words, words + made.size(), seed << 32);
   return made;
 }
 
@@ -32,7 +31,8 @@ inline tensor scattered(const tensor& words) {
 
 inline bool has_pattern(const tensor& found, std::uint64_t seed) {
   const tensor wanted = pattern(static_cast<std::int64_t>(found.size_bytes()), seed);
-  return found.size() > 0 && std::ranges::equal(found.bytes(), wanted.bytes());
+  return found.size() > 0 &&
+         std::memcmp(found.bytes().data(), wanted.data(), found.size_bytes()) == 0;
 }
 
 }  // namespace spillway::test

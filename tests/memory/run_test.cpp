@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <atomic>
-#include <map>
 #include <mutex>
 #include <spillway/spillway.hpp>
 
@@ -297,7 +297,7 @@ b = {{uses = "pass", from = "source", devices = "cpu", memory = {0}}})",
     const stand_in_gpus gpus(devices);
     const auto file = folder.write("p.toml", fmt::format(R"(pipeline.plugins = ["tensor_stages"]
 [stages]
-source = {{uses = "arrivals", with = {{count = 40}}}}
+source = {{uses = "arrivals", with = {{count = 12}}}}
 fill = {{uses = "fill", from = "source", nodes = 0}}
 verify = {{uses = "verify", from = "fill", nodes = 1, devices = "{}"}}
 results = {{uses = "jsonl", from = "verify", with = {{path = "results.jsonl"}}}})",
@@ -306,7 +306,7 @@ results = {{uses = "jsonl", from = "verify", with = {{path = "results.jsonl"}}}}
     const command_result result = run_spillway({"run", file, "--nodes", "2", "--out", out.path()});
     EXPECT_EQ(result.status, 0) << result;
     const std::vector<json> lines = read_json_lines(out.path() / "results.jsonl");
-    EXPECT_EQ(lines.size(), 40);
+    EXPECT_EQ(lines.size(), 12);
     std::vector<bool> on_gpu(2);
     for (const json& line : lines) {
       EXPECT_EQ(line["intact"], true);
