@@ -1,0 +1,104 @@
+#include <gmock/gmock.h>
+
+#include <mutex>
+#include <set>
+#include <spillway/spillway.hpp>
+
+#include "tests/support/command.hpp"
+#include "tests/support/stand_in_gpus.hpp"
+
+// Whole pipelines on the CUDA back end, over the stand-in, which aborts if a rule is broken.
+namespace spillway {
+namespace {
+using testing::HasSubstr;
+
+class gpu_lanes : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!test::stand_in_gpus::available()) {
+      GTEST_SKIP() << "built without CUDA";
+    }
+  }
+  test::command_result run_file(std::string_view stages, std::vector<std::string> flags = {}) {
+    flags.insert(flags.begin(), {"run", folder.write("pipeline.toml", stages), "--out", "run"});
+    return test::run_spillway(flags, folder.path());
+  }
+  json report() { return test::read_json(folder.path() / "run/report.json"); }
+
+  test::scratch_folder folder;
+};
+
+struct sightings {
+  std::mutex mutex;
+  std::set<int> sm_counts;
+};
+
+struct watcher {
+  static inline const stage_traits traits{.devices = {"gpu"}};
+  sightings* seen;
+
+  void step(const task& /*input*/, context& ctx) const {
+    EXPECT_TRUE(ctx.on_gpu());
+    EXPECT_NE(ctx.stream(), nullptr);
+    const std::scoped_lock lock(seen->mutex);
+    seen->sm_counts.insert(ctx.sm_count());
+  }
+};
+
+std::set<int> sm_counts_under(const std::string& policy, const test::scratch_folder& folder) {
+  sightings seen;
+  pipeline stages;
+  stages.policy(policy);
+  stages.add<watcher>("watch", &seen)
+      .from(stages.add("input", "arrivals").with({{"count", 20}, {"rate", 200}}))
+      .share(0.25);
+  run(stages, {.out = folder.path() / policy});
+  return seen.sm_counts;
+}
+
+TEST_F(gpu_lanes, a_lone_stage_gets_the_whole_card_and_a_silo_its_part) {
+  const test::stand_in_gpus gpus;
+  EXPECT_EQ(*sm_counts_under("cascade", folder).rbegin(), 132);
+  EXPECT_THAT(sm_counts_under("silo", folder), testing::ElementsAre(testing::AllOf(testing::Ge(32), testing::Le(36))));
+}
+
+constexpr std::string_view two_stages = R"([stages]
+input = { uses = "arrivals", with = { count = 60, bytes = 100 } }
+train = { uses = "burn", from = "input", share = 0.5, with = { ms = 3 } }
+infer = { uses = "burn", from = "train", share = 0.5, deadline = "50ms", with = { ms = 1 } }
+save = { uses = "jsonl", from = "infer", with = { path = "out.jsonl" } }
+)";
+
+TEST_F(gpu_lanes, an_unchanged_pipeline_runs_on_every_kind_of_gpu_and_reports_its_energy) {
+  for (const char* devices : {"whole", "no_green_contexts", "sms=60 mig; vgpu"}) {
+    SCOPED_TRACE(devices);
+    const test::stand_in_gpus gpus(devices);
+    std::filesystem::remove_all(folder.path() / "run");
+    const test::command_result result = run_file(two_stages);
+    ASSERT_EQ(result.status, 0) << result;
+    EXPECT_EQ(test::read_json_lines(folder.path() / "run/out.jsonl").size(), 60);
+    EXPECT_EQ(report()["stages"]["train"]["device"], "gpu");
+    EXPECT_GT(report().value("energy_joules", 0.0), 0);
+  }
+}
+
+TEST_F(gpu_lanes, each_node_gets_gpus_of_its_own_and_one_with_none_takes_no_gpu_step) {
+  const test::stand_in_gpus gpus("whole; whole");
+  const test::command_result result = run_file(two_stages, {"--nodes", "3"});
+  ASSERT_EQ(result.status, 0) << result;
+  EXPECT_EQ(report()["gpus"], 2);
+  EXPECT_GT(report()["nodes"][1]["completed"], 0);
+  EXPECT_EQ(report()["nodes"][2]["completed"], 0);
+}
+
+TEST_F(gpu_lanes, a_kernel_that_faults_ends_the_run_and_is_named) {
+  test::stand_in_gpus gpus;
+  constexpr int illegal_address = 700;
+  gpus.fail("kernel", illegal_address, 40);
+  const test::command_result result = run_file(two_stages);
+  EXPECT_EQ(result.status, 1) << result;
+  EXPECT_THAT(report().value("error", ""), HasSubstr("llegal"));
+}
+
+}  // namespace
+}  // namespace spillway
