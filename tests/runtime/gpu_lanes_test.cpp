@@ -59,7 +59,8 @@ std::set<int> sm_counts_under(const std::string& policy, const test::scratch_fol
 TEST_F(gpu_lanes, a_lone_stage_gets_the_whole_card_and_a_silo_its_part) {
   const test::stand_in_gpus gpus;
   EXPECT_EQ(*sm_counts_under("cascade", folder).rbegin(), 132);
-  EXPECT_THAT(sm_counts_under("silo", folder), testing::ElementsAre(testing::AllOf(testing::Ge(32), testing::Le(36))));
+  EXPECT_THAT(sm_counts_under("silo", folder),
+              testing::ElementsAre(testing::AllOf(testing::Ge(32), testing::Le(36))));
 }
 
 constexpr std::string_view two_stages = R"([stages]
@@ -70,7 +71,7 @@ save = { uses = "jsonl", from = "infer", with = { path = "out.jsonl" } }
 )";
 
 TEST_F(gpu_lanes, an_unchanged_pipeline_runs_on_every_kind_of_gpu_and_reports_its_energy) {
-  for (const char* devices : {"whole", "no_green_contexts", "sms=60 mig; vgpu"}) {
+  for (const char* devices : {"whole", "no_green", "sms=60 mig; vgpu"}) {
     SCOPED_TRACE(devices);
     const test::stand_in_gpus gpus(devices);
     std::filesystem::remove_all(folder.path() / "run");
