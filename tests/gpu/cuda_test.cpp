@@ -180,7 +180,7 @@ TEST_F(cuda, says_why_there_is_no_gpu) {
     EXPECT_TRUE(install(described).empty());
     EXPECT_THAT(gpu::find_gpus().why_none, HasSubstr(reason));
   }
-  install("hang");
+  gpus.emplace("hang");
   EXPECT_THAT(gpu::survey_in_helper(50ms).why_none, HasSubstr("did not answer within 0.05 s"));
   EXPECT_EQ(waitpid(-1, nullptr, WNOHANG), -1) << "the helper is left behind";
   gpus->set("SPILLWAY_CUDA_BACKEND", "/no/such/module.so");
