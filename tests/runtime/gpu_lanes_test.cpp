@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <cstring>
 #include <mutex>
 #include <set>
 #include <spillway/spillway.hpp>
@@ -79,7 +80,8 @@ TEST_F(gpu_lanes, an_unchanged_pipeline_runs_on_every_kind_of_gpu_and_reports_it
     ASSERT_EQ(result.status, 0) << result;
     EXPECT_EQ(test::read_json_lines(folder.path() / "run/out.jsonl").size(), 60);
     EXPECT_EQ(report()["stages"]["train"]["device"], "gpu");
-    EXPECT_GT(report().value("energy_joules", 0.0), 0);
+    // A part of a card has no meter of its own.
+ EXPECT_EQ(report().contains("energy_joules"), std::strchr(devices, ';') == nullptr);
   }
 }
 
