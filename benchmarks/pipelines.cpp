@@ -82,8 +82,10 @@ std::string bursts() {
   std::exponential_distribution gap(250.0);
   std::string lines = "seconds\n";
   for (int second = 0; second < 10; ++second) {
-    for (double time = gap(random); time < 0.4; time += gap(random)) {
+    double time = gap(random);
+    while (time < 0.4) {
       lines += fmt::format("{:.6f}\n", second + time);
+      time += gap(random);
     }
   }
   return lines;
