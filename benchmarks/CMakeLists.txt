@@ -5,3 +5,7 @@ add_dependencies(spillway_bench spillway_command)
 if(TARGET upscale)
   add_dependencies(spillway_bench upscale)
 endif()
+
+if(SPILLWAY_BUILD_EXAMPLES)
+  add_subdirectory(gpu_check)
+endif()

@@ -1,0 +1,96 @@
+#!/usr/bin/env bash
+# usage: pack.sh BUILD_FOLDER ARCHIVE
+# Packs gpu-check with all that it needs, except what NVIDIA provides.
+set -euo pipefail
+shopt -s nullglob
+build=$(readlink -f "$1")
+archive=$(readlink -f "$2")
+here=$(dirname "$(readlink -f "$0")")
+checkout=$here/../../..
+most_bytes=$((48 << 20))
+
+nvidia='^lib(cuda|cublas|cudnn|nccl|nv)'
+# The target's own are used where they are new enough, since its driver may need newer ones.
+system='^(ld-linux.*|lib(c|m|dl|pthread|rt|util|stdc\+\+|gcc_s)\.so)'
+
+top=$(mktemp -d)
+trap 'rm -rf "$top"' EXIT
+chmod 755 "$top"
+mkdir -p "$top"/{lib/{spillway,ucx,hwloc,system},licences}
+copied=()
+
+# take FOLDER FILE...: copies files of the distribution, whose licences go with them.
+take() {
+  local folder=$1
+  shift
+  (($#)) || return 0
+  mkdir -p "$top/$folder"
+  cp -L "$@" "$top/$folder"
+  copied+=("$@")
+}
+
+cd "$checkout"
+cp --parents examples/upscale/*.toml docs/gpu-check.md \
+  benchmarks/gpu_check/{pipelines/*.toml,*.py} "$top"
+cp "$here/launcher.sh" "$top/gpu-check"
+take photos /usr/share/backgrounds/*_by_*.jpg
+
+cd "$build"
+programs=(bin/spillway bin/gpu-check* lib/spillway-* tests/{gpu,upscale}_tests)
+modules=(lib/libspillway*.so lib/spillway/lib{upscale,gpu_check}*.so)
+cp --parents "${programs[@]}" "${modules[@]}" "$top"
+
+# UCX and hwloc load these by themselves.
+ucx_modules=("$(pkg-config --variable=libdir ucx)"/ucx/*.so.0)
+hwloc_modules=("$(pkg-config --variable=libdir hwloc)"/hwloc/*.so)
+take lib/ucx "${ucx_modules[@]}"
+take lib/hwloc "${hwloc_modules[@]}"
+
+loader=$(patchelf --print-interpreter bin/spillway)
+take lib/system "$loader" "$(command -v patchelf)"
+needed=$(ldd "${programs[@]}" "${modules[@]}" "${ucx_modules[@]}" "${hwloc_modules[@]}" |
+  awk '$2 == "=>" { print $1, $3 }' | sort -u)
+while read -r name path; do
+  if [[ $name =~ $nvidia || $path == "$build"/* ]]; then
+    continue
+  elif [[ $name =~ $system ]]; then
+    take lib/system "$path"
+  else
+    take lib "$path"
+  fi
+done <<<"$needed"
+# Only NVIDIA's libraries ask for these, and they must come from the same glibc as the rest.
+libc=$(awk '$1 == "libc.so.6" { print $2 }' <<<"$needed")
+take lib/system "${libc%/*}"/lib{dl.so.2,pthread.so.0,rt.so.1,util.so.1}
+
+# dpkg knows a library by either of its paths, with or without /usr.
+mapfile -t real < <(readlink -f "${copied[@]}")
+for package in $({ dpkg-query -S "${real[@]}" "${real[@]#/usr}" 2>/dev/null || true; } |
+  cut -d: -f1 | sort -u); do
+  [[ ! -f /usr/share/doc/$package/copyright ]] ||
+    cp -L "/usr/share/doc/$package/copyright" "$top/licences/$package"
+done
+[[ ! -d /usr/share/common-licenses ]] || cp -rL /usr/share/common-licenses "$top/licences"
+
+# A program's RPATH also serves every library and module that has no path of its own. Unlike
+# LD_LIBRARY_PATH, it does not reach the target's own programs, such as Python.
+cd "$top"
+strip --strip-unneeded "${programs[@]}" "${modules[@]}"
+for file in "${programs[@]}" lib/*.so* lib/{spillway,ucx,hwloc}/*; do
+  [[ -z $(patchelf --print-rpath "$file") ]] || patchelf --remove-rpath "$file"
+done
+for program in "${programs[@]}"; do
+  # shellcheck disable=SC2016  # The loader expands it.
+  patchelf --force-rpath --set-rpath '$ORIGIN/../lib:$ORIGIN/../lib/ucx' "$program"
+done
+printf '%s\n' "${programs[@]}" >programs.txt
+
+tar --create --gzip --owner=0 --group=0 --file "$archive" -- *
+bytes=$(stat --format=%s "$archive")
+if ((bytes > most_bytes)); then
+  rm "$archive"
+  echo "The bundle would have $bytes bytes, and may have $most_bytes. Its largest files, in KiB:" >&2
+  du -a . | sort -n | tail >&2
+  exit 1
+fi
+echo "$archive: $(numfmt --to=iec-i --suffix=B --format=%.1f "$bytes")"

@@ -1,0 +1,46 @@
+#include "benchmarks/gpu_check/checks.hpp"
+
+namespace spillway::gpu_check {
+
+std::span<const check> all_checks() {
+  // Foundations first, then the four figures, and last what may hang or harm the GPU.
+  static constexpr check checks[] = {
+      {"discovery", check::host, 20, "Spillway sees a GPU if the driver does"},
+      {"device-tests", check::host, 60, "the back ends' shared tests pass"},
+      {"host-sharing", check::host, 30, "the cores serve every request, and report their time"},
+      {"host-ledger", check::host, 30, "two nodes deliver every task exactly once"},
+      {"host-demo", check::host, 60, "a short demo on the cores beats bicubic"},
+
+      {"driver", check::cuda, 20, "every driver entry point resolves, and the GPU opens"},
+      {"split", check::cuda, 20, "the SMs split by 8, and the partitions add up to the card"},
+      {"disjoint", check::cuda, 20, "a stream's kernels keep to its own SMs"},
+      {"overlap", check::cuda, 20, "partitions run at the same time, even with every stream busy"},
+      {"shared-group", check::cuda, 20, "a partition works in two live contexts"},
+      {"handover", check::cuda, 20, "events and pool buffers pass between partitions"},
+      {"tensors", check::gpu, 30, "tensors stay on the GPU between stages, and quotas refuse"},
+      {"network-tests", check::gpu, 40, "the demo's network on CUDA matches the host's"},
+
+      {"sharing", check::gpu, 100,
+       "infer's p99 is within 1.10 of serving alone at 0.90 utilization"},
+      {"sharing-streams", check::cuda, 50, "plain streams and priorities carry the same load"},
+      {"reclaim", check::cuda, 45, "lent SMs come back from 125 us kernels within 1 ms at p99"},
+      {"products", check::cuda, 50, "a lone stage multiplies at 95% of the speed outside Spillway"},
+      {"demo", check::gpu, 120, "the demo on the GPU reaches the host's quality"},
+
+      {"eviction", check::gpu, 30, "three models take turns in the memory of two, and stay intact"},
+      {"reclaim-sweep", check::cuda, 30, "draining takes about launches in flight x kernel time"},
+      {"interference", check::cuda, 20, "a borrower of other SMs slows their neighbour little"},
+      {"cublas-partition", check::cuda, 20, "cuBLAS's speed follows its partition's SMs"},
+      {"pytorch-partition", check::gpu, 45, "PyTorch's speed follows its partition's SMs"},
+      {"ipc", check::cuda, 20, "a buffer that Spillway exports reaches another process intact"},
+      {"pool-ipc", check::cuda, 20, "a pool and an event work in another process"},
+      {"round-trip", check::gpu, 30, "a GPU tensor returns intact from another node, over UCX"},
+      {"nccl-one-rank", check::cuda, 30, "NCCL works on a partition's stream"},
+      {"nccl-two-ranks", check::cuda, 45, "two ranks share a GPU, and one outlives the other"},
+      {"sanitizer", check::gpu, 45, "compute-sanitizer finds no fault in the handover check"},
+      {"sticky-error", check::gpu, 40, "an illegal address ends the run promptly, and says so"},
+  };
+  return checks;
+}
+
+}  // namespace spillway::gpu_check

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+// Where things lie: in a checkout and its build folder, or all in an unpacked bundle.
+namespace spillway::gpu_check {
+
+/// `relative` to the checkout.
+std::filesystem::path source_path(std::string_view relative);
+/// `relative` to the build folder.
+std::filesystem::path built_path(std::string_view relative);
+std::filesystem::path photo_folder();
+
+}  // namespace spillway::gpu_check

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace spillway::gpu_check {
+
+struct check_plan {
+  /// Empty for all.
+  std::vector<std::string> only = {};
+  std::vector<std::string> left_out = {};
+  bool quick = false;
+  std::filesystem::path out;
+  /// Leaves time to start and to kill within eight minutes.
+  int seconds = 465;
+};
+
+/// Makes each check in a process of its own, prints the table, and writes the result file after
+/// every check. False if any failed.
+bool run_checks(const check_plan& wanted);
+
+}  // namespace spillway::gpu_check

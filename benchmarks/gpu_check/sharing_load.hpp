@@ -1,0 +1,30 @@
+#pragma once
+
+#include <random>
+#include <vector>
+
+// The load of the sharing checks: training that never runs dry, beside requests in bursts.
+namespace spillway::gpu_check {
+
+inline constexpr double train_ms = 20;
+inline constexpr double infer_ms = 5;
+
+/// When requests are due, in seconds: at random, 250 a second for the first 0.4 s of each second.
+inline std::vector<double> bursty_arrivals(int seconds) {
+  std::mt19937 random;
+  std::exponential_distribution<double> gap(250);
+  std::vector<double> due;
+  for (int second = 0; second < seconds; ++second) {
+    for (double within = gap(random); within < 0.4; within += gap(random)) {
+      due.push_back(second + within);
+    }
+  }
+  return due;
+}
+
+/// The device time that the completed tasks were meant to take, whatever a report says.
+inline double useful_seconds(double batches, double requests) {
+  return (batches * train_ms + requests * infer_ms) / 1000;
+}
+
+}  // namespace spillway::gpu_check
