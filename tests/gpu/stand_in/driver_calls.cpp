@@ -176,8 +176,7 @@ struct entry_point {
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-identifier-naming,
-// readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version,
                                              unsigned long long flags,
                                              cudaDriverEntryPointQueryResult* status) {
@@ -203,3 +202,4 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
     return cudaSuccess;
   });
 }
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

@@ -78,7 +78,7 @@ void machine::boot() {
   booted_in_process = getpid();
   sticky = cudaSuccess;
   fault.clear();
-  tallies = {{"queues", std::atol(variable("CUDA_DEVICE_MAX_CONNECTIONS").c_str())}};
+  tallies = {{"queues", std::stol("0" + variable("CUDA_DEVICE_MAX_CONNECTIONS"))}};
   installed.clear();
   for (const std::string& described : split(devices, ';')) {
     gpu* const device = keep(gpu{.index = static_cast<int>(installed.size())});

@@ -34,7 +34,7 @@ int by_uuid(const char* uuid, gpu** device) {
 }
 
 int by_bus_id(const char* bus_id, gpu** device) {
-  return answer(device, the_machine().installed.at(std::atoi(bus_id)));
+  return answer(device, the_machine().installed.at(std::stoi(bus_id)));
 }
 
 int parent(const gpu* instance, gpu** device) {
