@@ -73,7 +73,7 @@ void attach_gpu_memory(tensor_body& body, const std::shared_ptr<std::byte>& firs
 struct exported {
   tensor_body body;
   std::optional<storage::pin> pinned;
-  DLManagedTensor managed{};
+  DLManagedTensor managed{.dl_tensor = {.device = {kDLCPU, 0}}};
 };
 
 }  // namespace

@@ -81,7 +81,7 @@ TEST_F(gpu_lanes, an_unchanged_pipeline_runs_on_every_kind_of_gpu_and_reports_it
     EXPECT_EQ(test::read_json_lines(folder.path() / "run/out.jsonl").size(), 60);
     EXPECT_EQ(report()["stages"]["train"]["device"], "gpu");
     // A part of a card has no meter of its own.
- EXPECT_EQ(report().contains("energy_joules"), std::strchr(devices, ';') == nullptr);
+    EXPECT_EQ(report().contains("energy_joules"), std::strchr(devices, ';') == nullptr);
   }
 }
 

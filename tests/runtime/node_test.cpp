@@ -202,9 +202,8 @@ TEST_F(two_cores, a_step_widens_onto_an_idle_core_and_gets_its_exceptions_back) 
       });
       EXPECT_NE(threads[0], threads[1]);
       EXPECT_EQ(nested, 6);
-      EXPECT_THROW(
-          ctx.parallel_for(8, [](std::size_t part) { (void)std::vector<int>(5).at(part); }),
-          std::out_of_range);
+      EXPECT_THROW(ctx.parallel_for(8, [](std::size_t part) { std::vector<int>(5).at(part) = 1; }),
+                   std::out_of_range);
       co_yield next_step{};
     }
   });

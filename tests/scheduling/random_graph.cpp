@@ -58,6 +58,12 @@ class modelled {
     }
     lead(input, ctx);
   }
+  void take_all(const batch& inputs, context& ctx) {
+    for (const task& input : inputs) {
+      begin(input.id(), ctx);
+      emit_all(input, ctx);
+    }
+  }
   /// After the input's other outputs, so as not to change their ordinals.
   void lead(const task& input, context& ctx) {
     if (model_.leads_after && ++steps_ > *model_.leads_after) {
@@ -120,19 +126,14 @@ struct generating : modelled {
 
 struct batching : modelled {
   using modelled::modelled;
-  void step(const batch& inputs, context& ctx) {
-    for (const task& input : inputs) {
-      begin(input.id(), ctx);
-      emit_all(input, ctx);
-    }
-  }
+  void step(const batch& inputs, context& ctx) { take_all(inputs, ctx); }
 };
 
-struct replicated : batching {
-  using batching::batching;
+struct replicated : modelled {
+  using modelled::modelled;
   generator step(const batch& inputs, context& ctx) {
     co_yield next_step{};
-    batching::step(inputs, ctx);
+    take_all(inputs, ctx);
   }
   static task save() { return {}; }
   static void restore(const task& /*state*/) {}

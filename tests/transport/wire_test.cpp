@@ -144,17 +144,20 @@ TEST_F(wire, control_messages_keep_every_member) {
 
   const stage_progress stage{.completed = 1,
                              .failed = 2,
+                             .retried = 14,
                              .emitted = 3,
                              .spilled = 4,
                              .late = 5,
                              .queued = 6,
                              .busy = 7ns,
                              .borrowed = 8ns,
+                             .overflowed = 15ns,
                              .occupied = 9ns,
                              .latency = {{0, 10}}};
   const node_update got = round_trip(node_update{.progress = {.stages = {{}, stage},
                                                               .first_task = never,
                                                               .last_task = 11s,
+                                                              .energy_joules = 16.5,
                                                               .finished = true,
                                                               .at_rest = true,
                                                               .messages_sent = 12,
@@ -164,9 +167,10 @@ TEST_F(wire, control_messages_keep_every_member) {
   using ::testing::_;
   using ::testing::FieldsAre;
   EXPECT_TRUE(got.last);
-  EXPECT_THAT(got.progress, FieldsAre(_, never, 11s, true, true, 12, 13, ElementsAre("room", "")));
+  EXPECT_THAT(got.progress,
+              FieldsAre(_, never, 11s, 16.5, true, true, 12, 13, ElementsAre("room", "")));
   EXPECT_THAT(got.progress.stages.at(1),
-              FieldsAre(1, 2, 3, 4, 5, 6, 7ns, 8ns, 9ns, FieldsAre(ElementsAre(0, 10))));
+              FieldsAre(1, 2, 14, 3, 4, 5, 6, 7ns, 8ns, 15ns, 9ns, FieldsAre(ElementsAre(0, 10))));
 }
 
 TEST_F(wire, refuses_what_does_not_fit_the_plan) {
