@@ -18,6 +18,9 @@ struct collective_piece {
   /// The call that it is part of. Empty if it only says that the sender has ended the turn.
   std::string call;
   gpu::buffer data;
+  /// As in a `message`. They are not passed on to the replica.
+  std::uint64_t lends = 0;
+  std::uint64_t fills = 0;
 };
 
 }  // namespace spillway::transport

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 namespace spillway::transport {
@@ -11,6 +12,9 @@ using namespace std::chrono_literals;
 
 /// Small enough to be still in the cache when it is added, and large enough to be worth a message.
 constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
+/// Rows on their way in each direction. With fewer, the replicas take turns instead of working at
+/// once.
+constexpr std::size_t rows_ahead = 4;
 /// Up to this, a second exchange costs more than having every replica add everything.
 constexpr std::size_t small_sum_bytes = std::size_t{128} << 10;
 /// A wait that is not worth telling of.
@@ -23,7 +27,9 @@ gpu::buffer part_of(const gpu::buffer& whole, std::size_t number, std::size_t by
 }
 
 void copy_into(const gpu::buffer& place, const gpu::buffer& source) {
-  std::copy_n(source.data.get(), source.size, place.data.get());
+  if (place.data != source.data) {
+    std::copy_n(source.data.get(), source.size, place.data.get());
+  }
 }
 
 gpu::buffer copy_of(const gpu::buffer& source) {
@@ -34,8 +40,10 @@ gpu::buffer copy_of(const gpu::buffer& source) {
 
 }  // namespace
 
-void host_collectives::send(int to, const std::string& call, gpu::buffer data) {
-  board_.send(own_.ranks[to], {own_.group, own_.replica, to, turn_, call, std::move(data)});
+void host_collectives::send(int to, const std::string& call, gpu::buffer data, std::uint64_t lends,
+                            std::uint64_t fills) {
+  board_.send(own_.ranks[to],
+              {own_.group, own_.replica, to, turn_, call, std::move(data), lends, fills});
 }
 
 void host_collectives::send_to_others(const std::string& call, const gpu::buffer& data) {
@@ -84,18 +92,16 @@ gpu::buffer host_collectives::take(int from, const std::string& call, std::size_
   return std::move(piece->data);
 }
 
-gpu::buffer host_collectives::take_sum(const std::string& call, const gpu::buffer& own_part,
-                                       summand type) {
+void host_collectives::add_up(const std::string& call, const gpu::buffer& own_part, summand type) {
   const auto part_from = [&](int replica) {
     return replica == own_.replica ? own_part : take(replica, call, own_part.size);
   };
   gpu::buffer so_far = part_from(0);
-  const gpu::buffer sum = gpu::allocate_host(own_part.size);
   for (int replica = 1; replica < replicas(); ++replica) {
+    const gpu::buffer sum = replica >= own_.replica ? own_part : gpu::allocate_host(own_part.size);
     add(type, sum.data.get(), so_far.data.get(), part_from(replica).data.get(), sum.size);
     so_far = sum;
   }
-  return so_far;
 }
 
 void host_collectives::all_reduce(const std::string& call, const gpu::buffer& values,
@@ -105,15 +111,16 @@ void host_collectives::all_reduce(const std::string& call, const gpu::buffer& va
   }
   if (values.size <= small_sum_bytes) {
     send_to_others(call, copy_of(values));
-    copy_into(values, take_sum(call, values, type));
+    add_up(call, values, type);
   } else {
     reduce_in_chunks(call, values, type);
   }
 }
 
 // The values are cut into rows of one chunk for each replica, which adds that chunk up and sends
-// the sum back. While one row is added, the next row's parts and the last row's sums are on their
-// way. A part is sent without a copy: its sum cannot come back before it has been read.
+// the sum back, straight into the place of the part. While one row is added, later rows' parts and
+// earlier rows' sums are on their way. The last rows' sums travel as copies, so that nobody still
+// refers to the values when this returns.
 void host_collectives::reduce_in_chunks(const std::string& call, const gpu::buffer& values,
                                         summand type) {
   constexpr std::size_t cache_line = 64;
@@ -123,21 +130,32 @@ void host_collectives::reduce_in_chunks(const std::string& call, const gpu::buff
   const auto chunk = [&](std::size_t row, int adder) {
     return part_of(values, row * replicas() + adder, bytes);
   };
-  for (std::size_t lead = 0; lead < rows + 2; ++lead) {
-    for (int other = 0; lead < rows && other < replicas(); ++other) {
-      if (other != own_.replica) {
-        send(other, call, chunk(lead, other));
+  // Unique among the chunks in flight, with 16 bits for each number.
+  const auto key = [&](std::size_t row, std::uint64_t owner, std::uint64_t adder) {
+    const bool is_early = row + rows_ahead + 1 < rows;
+    return is_early ? own_.group << 48 | owner << 32 | adder << 16 | (row & 0xffff) : 0;
+  };
+  std::vector<int> others(replicas());
+  std::iota(others.begin(), others.end(), 0);
+  std::erase(others, own_.replica);
+
+  for (std::size_t lead = 0; lead < rows + 2 * rows_ahead; ++lead) {
+    if (lead < rows) {
+      for (const int other : others) {
+        send(other, call, chunk(lead, other), key(lead, own_.replica, other));
       }
     }
-    if (lead >= 1 && lead <= rows) {
-      const gpu::buffer own_chunk = chunk(lead - 1, own_.replica);
-      const gpu::buffer sum = take_sum(call, own_chunk, type);
-      send_to_others(call, sum);
-      copy_into(own_chunk, sum);
+    if (const std::size_t row = lead - rows_ahead; lead >= rows_ahead && row < rows) {
+      const gpu::buffer sum = chunk(row, own_.replica);
+      add_up(call, sum, type);
+      for (const int other : others) {
+        const std::uint64_t fills = key(row, other, own_.replica);
+        send(other, call, fills != 0 ? sum : copy_of(sum), 0, fills);
+      }
     }
-    for (int other = 0; lead >= 2 && other < replicas(); ++other) {
-      if (other != own_.replica) {
-        const gpu::buffer place = chunk(lead - 2, other);
+    if (lead >= 2 * rows_ahead) {
+      for (const int other : others) {
+        const gpu::buffer place = chunk(lead - 2 * rows_ahead, other);
         copy_into(place, take(other, call, place.size));
       }
     }

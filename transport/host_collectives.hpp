@@ -36,11 +36,13 @@ class host_collectives final : public collectives {
 
  private:
   [[nodiscard]] int replicas() const { return static_cast<int>(own_.ranks.size()); }
-  void send(int to, const std::string& call, gpu::buffer data);
+  void send(int to, const std::string& call, gpu::buffer data, std::uint64_t lends = 0,
+            std::uint64_t fills = 0);
   void send_to_others(const std::string& call, const gpu::buffer& data);
   gpu::buffer take(int from, const std::string& call, std::size_t bytes);
   std::optional<collective_piece> await(int from);
-  gpu::buffer take_sum(const std::string& call, const gpu::buffer& own_part, summand type);
+  /// Replaces `own_part` with the sum of every replica's.
+  void add_up(const std::string& call, const gpu::buffer& own_part, summand type);
   void reduce_in_chunks(const std::string& call, const gpu::buffer& values, summand type);
   /// Gives `own_part` to every other replica, and puts theirs in `places`, by replica.
   void spread(const std::string& call, const gpu::buffer& own_part,

@@ -29,6 +29,8 @@ struct envelope {
   std::uint64_t run_id;
   std::uint64_t sender;
   std::uint64_t sequence;
+  /// The key of a buffer that the receiver has lent for it, or 0.
+  std::uint64_t fills;
 };
 
 struct link;
@@ -48,6 +50,7 @@ struct link {
   std::list<transfer> receiving;
   std::uint64_t sent = 0;
   bool said_farewell = false;
+  std::map<std::uint64_t, gpu::buffer> lent;
 
   /// Pieces that have come whole, by their numbers.
   std::map<std::uint64_t, gpu::buffer> arrived;
@@ -235,8 +238,12 @@ class messenger::worker {
 
     for (const auto& [rank, outgoing] : waiting) {
       link& peer = links_.at(rank);
-      for (gpu::buffer& piece : split(outgoing)) {
-        send_piece(peer, std::move(piece));
+      std::vector<gpu::buffer> pieces = split(outgoing);
+      if (outgoing.lends != 0 && pieces.size() > 1) {
+        peer.lent[outgoing.lends] = pieces.back();
+      }
+      for (gpu::buffer& piece : pieces) {
+        send_piece(peer, std::move(piece), &piece == &pieces.front() ? 0 : outgoing.fills);
       }
     }
     if (close_by) {
@@ -247,12 +254,12 @@ class messenger::worker {
     return close_by;
   }
 
-  void send_piece(link& peer, gpu::buffer piece) {
+  void send_piece(link& peer, gpu::buffer piece, std::uint64_t fills = 0) {
     if (peer.failure || peer.said_farewell) {
       return;
     }
     peer.said_farewell = piece.size == 0;
-    const envelope label{run_id_, static_cast<std::uint64_t>(rank_), peer.sent++};
+    const envelope label{run_id_, static_cast<std::uint64_t>(rank_), peer.sent++, fills};
     transfer& out = add_transfer(peer.sending, peer, label, std::move(piece));
     ucp_request_param_t how{.op_attr_mask =
                                 UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA};
@@ -292,7 +299,9 @@ class messenger::worker {
       return;
     }
     try {
-      gpu::buffer piece = gpu::allocate_host(bytes);
+      const auto lent = peer.lent.extract(label.fills);
+      gpu::buffer piece =
+          lent && lent.mapped().size == bytes ? lent.mapped() : gpu::allocate_host(bytes);
       if (held_by_sender) {
         fetch(ucx_.get(), data, add_transfer(peer.receiving, peer, label, std::move(piece)));
       } else {

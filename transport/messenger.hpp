@@ -15,6 +15,10 @@ namespace spillway::transport {
 struct message {
   std::vector<std::uint64_t> header;
   std::vector<gpu::buffer> buffers;
+  /// For a message of one buffer, and 0 for no key. The peer's next message that `fills` the key
+  /// that this one `lends` may arrive in this very buffer, if it is of the same size.
+  std::uint64_t lends = 0;
+  std::uint64_t fills = 0;
 };
 
 /// One node's UCX worker and its endpoints. Messages to a peer arrive whole and in order. It

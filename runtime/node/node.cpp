@@ -76,8 +76,11 @@ engine::listener node::parts::engine_listener() {
                 }
               },
           .send_piece =
-              [this](int peer, transport::collective_piece piece) {
-                messenger->send(peer, codec.encode(std::move(piece)));
+              [this](int peer, const transport::collective_piece& piece) {
+                transport::message outgoing = codec.encode(piece);
+                outgoing.lends = piece.lends;
+                outgoing.fills = piece.fills;
+                messenger->send(peer, std::move(outgoing));
               }};
 }
 
