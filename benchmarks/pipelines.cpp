@@ -1,10 +1,12 @@
 #include <fmt/format.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <random>
 
 #include "benchmarks/benchmark.hpp"
+#include "benchmarks/raw_ucx.hpp"
 #include "gpu/device.hpp"
 #include "tests/support/command.hpp"
 
@@ -163,6 +165,26 @@ std::vector<figure> widening() {
   return {{"train on two cores, over two one-core runs", speed(widened) / apart, 0.7}};
 }
 
+// Between two replicas, each sends and receives the tensor's size, so that size over the time is
+// both the algorithm's bandwidth and the bus's.
+std::vector<figure> all_reduce() {
+  constexpr std::size_t bytes = std::size_t{64} << 20;
+  const auto speed = [](std::vector<double> seconds) {
+    std::ranges::sort(seconds);
+    return bytes / seconds.at(seconds.size() / 2) / 1e9;
+  };
+  const double raw = speed(time_raw_ucx(bytes, 40));
+  pipeline_run run(test::source_dir() / "benchmarks/pipelines/all-reduce.toml",
+                   {"--nodes", "2", "--set", fmt::format("stages.add.with.bytes={}", bytes)});
+  std::vector<double> seconds;
+  for (const json& line : test::read_json_lines(run.finish() / "times.jsonl")) {
+    seconds.push_back(number(line["seconds"]));
+  }
+  return {{"all-reduce of 64 MiB on two nodes, in GB/s", speed(seconds)},
+          {"raw UCX one way, in GB/s", raw},
+          {"the one over the other", speed(seconds) / raw, 0.5}};
+}
+
 }  // namespace
 
 void add_pipeline_benchmarks(std::vector<benchmark>& all) {
@@ -172,6 +194,7 @@ void add_pipeline_benchmarks(std::vector<benchmark>& all) {
                          {"spilling", spilling},
                          {"rebalance", rebalancing},
                          {"idle", idling},
+                         {"all-reduce", all_reduce},
                          {"widening", widening}});
 }
 

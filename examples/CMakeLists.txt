@@ -4,3 +4,4 @@ target_link_libraries(primes PRIVATE Spillway::spillway)
 spillway_add_plugin(word_count word-count/stages.cpp)
 
 add_subdirectory(upscale)
+add_subdirectory(sharded-layer)

@@ -15,7 +15,11 @@ double learner::learn(network& model, const examples& batch, double rate,
   std::vector<float> gradient(parameters.size());
   model.set_parameters(parameters);
   const double loss = model.differentiate(batch, gradient, spread);
+  descend(gradient, rate);
+  return loss;
+}
 
+void learner::descend(std::span<const float> gradient, double rate) {
   constexpr float memory = 0.9F;
   constexpr float squared_memory = 0.99F;
   // Keeps the means of a unit that never fires from fading into denormals, which are slow.
@@ -29,7 +33,6 @@ double learner::learn(network& model, const examples& batch, double rate,
     mean_squared_gradient[i] += (1 - squared_memory) * (slope * slope - mean_squared_gradient[i]);
     parameters[i] -= stride * mean_gradient[i] / (std::sqrt(mean_squared_gradient[i]) + 1e-6F);
   }
-  return loss;
 }
 
 double rate_schedule(double progress) {

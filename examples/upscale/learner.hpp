@@ -15,6 +15,8 @@ struct learner {
 
   /// One step down the gradient of `batch`. Returns the loss before it.
   double learn(network& model, const examples& batch, double rate, const parallel_for& spread);
+  /// One step down a gradient that has been computed already.
+  void descend(std::span<const float> gradient, double rate);
 
   std::vector<float> parameters;
   std::vector<float> mean_gradient;

@@ -83,6 +83,23 @@ TEST_F(demo, learns_serves_and_measures_on_two_nodes) {
   }
 }
 
+TEST_F(demo, two_replicas_of_train_reach_what_one_does_from_the_same_global_batches) {
+  write_png(discs(200, 140, 1), photos / "a.png");
+  const auto quality_with = [&](const std::string& replicas, const std::string& batch) {
+    remove_all(out);
+    const auto result =
+        run("pipeline.toml", 201,
+            {"--nodes", "2", "--cores", "1", "--set", "stages.train.replicas=" + replicas, "--set",
+             "stages.train.batch=" + batch});
+    EXPECT_EQ(result.status, 0) << result;
+    return read_json(out / "quality.json");
+  };
+  const json alone = quality_with("1", "2");
+  const json together = quality_with("2", "1");
+  EXPECT_NEAR(together["train_psnr_db"], alone["train_psnr_db"], 1e-3);
+  EXPECT_GT(together["train_psnr_db"], together["bicubic_psnr_db"].get<double>() + 0.3);
+}
+
 TEST_F(demo, one_pixel_is_enough) {
   write_png(picture(1, 1, 3, 70), photos / "dot.png");
   const auto result = run("pipeline.toml", 10);

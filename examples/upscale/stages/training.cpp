@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <chrono>
 
 #include "detail.hpp"
@@ -82,13 +83,15 @@ class learning_stage {
       : rate_(at_least(0.0, with, "learning_rate", usual_rate)),
         publish_every_(at_least(1, with, "publish_every", usual_interval)) {}
 
-  void learn(const task& patches, std::span<const float> importance, double fraction_of_rate,
-             context& ctx) {
+  static examples examples_in(const task& patches, std::span<const float> importance) {
     const tensor& inputs = patches.tensor("inputs");
-    const examples batch{{static_cast<int>(inputs.shape().back()), inputs.values<float>()},
-                         patches.tensor("targets").values<float>(),
-                         importance};
-    if (!std::isfinite(learner_.learn(*model_, batch, rate_ * fraction_of_rate, spread_by(ctx)))) {
+    return {{static_cast<int>(inputs.shape().back()), inputs.values<float>()},
+            patches.tensor("targets").values<float>(),
+            importance};
+  }
+
+  static void expect_finite(double loss) {
+    if (!std::isfinite(loss)) {
       throw std::runtime_error("the weights have grown without bound: lower learning_rate");
     }
   }
@@ -117,24 +120,37 @@ class learning_stage {
   std::unique_ptr<network> model_;
 };
 
-/// Learns from scratch, with every pixel's error counting alike.
+/// Learns from scratch, with every pixel's error counting alike. Its replicas average their
+/// gradients, and so keep equal weights.
 class train : public learning_stage {
  public:
   static inline const stage_traits traits{.outputs = {"final"}, .devices = network_devices()};
 
   explicit train(const options& with) : learning_stage(with, 0.005, 50) {}
 
-  void step(const task& patches, context& ctx) {
+  void step(const spillway::batch& inputs, context& ctx) {
     const auto began = last_step_end_.value_or(ctx.elapsed());
-    const std::int64_t steps = patches.field("steps");
-    const std::vector<float> alike(patches.tensor("bicubic_errors").size(), 1);
-    learn(patches, alike, rate_schedule((learner_.steps + 0.5) / steps), ctx);
+    tensor sum = summed_gradient(inputs, ctx);
+    tensor counts = counts_of(inputs);
+    ctx.all_reduce(sum);
+    ctx.all_reduce(counts);
+    const std::int64_t batches = counts.values<std::int64_t>()[0];
+    const std::int64_t in_run = counts.values<std::int64_t>()[1] / batches;
+    const std::span<float> gradient = sum.mutable_values<float>();
+    for (float& slope : gradient) {
+      slope /= static_cast<float>(batches);
+    }
+    // Several batches at once make for fewer steps with less noise, which can be longer.
+    learner_.descend(
+        gradient, rate_ * std::sqrt(batches) * rate_schedule((batches_ + 0.5 * batches) / in_run));
+
     // Batches pile up for `fine-tune` until the first version, and it needs the last one before
     // they run out, which is when `finish` comes.
-    if (learner_.steps == 1 || learner_.steps % publish_every_ == 0 || learner_.steps == steps) {
+    batches_ += batches;
+    if (learner_.steps == 1 || batches_ % publish_every_ < batches || batches_ == in_run) {
       ctx.emit(weights());
     }
-    samples_ += alike.size();
+    samples_ += counts.values<std::int64_t>()[2];
     last_step_end_ = ctx.elapsed();
     seconds_ += std::chrono::duration<double>(*last_step_end_ - began).count();
   }
@@ -143,22 +159,50 @@ class train : public learning_stage {
     if (learner_.steps == 0) {
       ctx.emit(weights());
     }
-    ctx.emit("final", with_totals(weights()).set_field("fine_tuned", false));
+    if (ctx.replica() == 0) {
+      ctx.emit("final", with_totals(weights()).set_field("fine_tuned", false));
+    }
   }
 
-  [[nodiscard]] task save() const { return with_totals(saved_learner()); }
+  [[nodiscard]] task save() const {
+    return with_totals(saved_learner()).set_field("batches", batches_);
+  }
 
   void restore(const task& state) {
     restore_learner(state);
+    batches_ = state.field("batches");
     samples_ = state.field("samples");
     seconds_ = state.field("seconds");
   }
 
  private:
+  tensor summed_gradient(const spillway::batch& inputs, context& ctx) {
+    std::vector<float> gradient(learner_.parameters.size());
+    std::vector<float> sum(gradient.size());
+    model_->set_parameters(learner_.parameters);
+    for (const task& patches : inputs) {
+      const std::vector<float> alike(patches.tensor("bicubic_errors").size(), 1);
+      expect_finite(model_->differentiate(examples_in(patches, alike), gradient, spread_by(ctx)));
+      std::ranges::transform(sum, gradient, sum.begin(), std::plus());
+    }
+    return tensor::of(sum);
+  }
+
+  /// The batches, their `steps` and their patches. A replica with no input learns them by adding.
+  static tensor counts_of(const spillway::batch& inputs) {
+    std::array<std::int64_t, 3> counts{std::ssize(inputs)};
+    for (const task& patches : inputs) {
+      counts[1] += patches.field("steps").get<std::int64_t>();
+      counts[2] += patches.tensor("bicubic_errors").shape().front();
+    }
+    return tensor::of(counts);
+  }
+
   [[nodiscard]] task with_totals(task output) const {
     return output.set_field("samples", samples_).set_field("seconds", seconds_);
   }
 
+  std::int64_t batches_ = 0;
   std::size_t samples_ = 0;
   double seconds_ = 0;  // From the first step's start to the last one's end, waiting included.
   std::optional<std::chrono::nanoseconds> last_step_end_;
@@ -185,7 +229,8 @@ class fine_tune : public learning_stage {
       each = 1 / (each + rounding_error);
     }
     const double warmth = std::min(1.0, (learner_.steps + 1.0) / warm_up_steps);
-    learn(patches, importance, warmth * (1 - patches.field("closing").get<double>()), ctx);
+    const double rate = rate_ * warmth * (1 - patches.field("closing").get<double>());
+    expect_finite(learner_.learn(*model_, examples_in(patches, importance), rate, spread_by(ctx)));
     if (++batches_ % publish_every_ == 0) {
       publish(patches.field("progress"), ctx);
     }

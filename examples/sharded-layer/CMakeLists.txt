@@ -1,0 +1,2 @@
+add_executable(sharded-layer main.cpp)
+target_link_libraries(sharded-layer PRIVATE Spillway::spillway)
