@@ -31,6 +31,9 @@ ucp_context_h make_context() {
   check(ucp_config_modify(config, "NET_DEVICES", "lo"), "keep to loopback");
   // Without this, endpoints that survive a peer's death pass over shared memory.
   check(ucp_config_modify(config, "MM_ERROR_HANDLING", "y"), "use shared memory");
+  // Nor do they read large buffers straight from the peer's memory without this. What it gives up
+  // is the content of a transfer whose sender has dropped the link, and with it the run.
+  check(ucp_config_modify(config, "MEMORY_INVALIDATE", "y"), "read from its peers");
   check(ucp_config_modify(config, "KEEPALIVE_INTERVAL", "1s"), "watch its peers");
 
   const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
