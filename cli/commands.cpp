@@ -16,13 +16,14 @@ deploy::core_assignment assign_cores(const run_flags& flags) {
   return deploy::assign_cores(gpu::host_device().partitions, flags.nodes, flags.cores);
 }
 
-cluster_shape shape_of(const deploy::core_assignment& cores, const run_flags& flags) {
+plan plan_for(const pipeline& stages, const deploy::core_assignment& cores,
+              const run_flags& flags) {
   cluster_shape cluster = cores.shape();
   if (flags.memory) {
     const setting typed(*flags.memory, place("--memory"));
     cluster.memory_cap_bytes = setting_reader(typed, "it").byte_count();
   }
-  return cluster;
+  return make_plan(stages, cluster, flags.changes, deploy::deal_gpus);
 }
 
 /// Or a node's pipe or socket could take the number of a standard stream that is closed.
@@ -44,7 +45,7 @@ int print_result(std::string_view text) {
 int run_pipeline(const pipeline& stages, const run_flags& flags) {
   fill_closed_streams();
   const deploy::core_assignment cores = assign_cores(flags);
-  const plan planned = make_plan(stages, shape_of(cores, flags), flags.changes);
+  const plan planned = plan_for(stages, cores, flags);
   const deploy::run_folder folder(flags.out);
 
   run_display display(planned.nodes());
@@ -60,8 +61,7 @@ int run_pipeline(const pipeline& stages, const run_flags& flags) {
 
 int check_pipeline(const pipeline& stages, const run_flags& flags) {
   const deploy::core_assignment cores = assign_cores(flags);
-  std::string text =
-      printable_lines(explain(make_plan(stages, shape_of(cores, flags), flags.changes)));
+  std::string text = printable_lines(explain(plan_for(stages, cores, flags)));
   if (cores.warning) {
     deploy::write_all(STDERR_FILENO, *cores.warning + '\n');
   }

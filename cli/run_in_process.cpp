@@ -34,7 +34,7 @@ json run(const pipeline& stages, const run_options& settings) {
   const auto cores = deploy::assign_cores(gpu::host_device().partitions, 1, settings.cores);
   cluster_shape cluster = cores.shape();
   cluster.memory_cap_bytes = settings.memory_bytes;
-  const plan planned = make_plan(stages, cluster);
+  const plan planned = make_plan(stages, cluster, {}, deploy::deal_gpus);
   const deploy::run_folder folder(settings.out);
   if (cores.warning) {
     show(*cores.warning);

@@ -13,18 +13,22 @@ cluster_shape core_assignment::shape() const {
     cluster.cores.push_back(static_cast<int>(cores.size()));
   }
   cluster.host_memory_bytes = gpu::host_device().memory_bytes / by_rank.size();
+  return cluster;
+}
+
+void deal_gpus(cluster_shape& cluster) {
+  const std::size_t nodes = cluster.cores.size();
   gpu::gpu_survey survey = gpu::find_gpus();
   cluster.why_no_gpu = std::move(survey.why_none);
-  cluster.gpus.resize(by_rank.size());
+  cluster.gpus.resize(nodes);
   // Neighbours stay together, since they are the likeliest to share a fast link.
-  for (std::size_t rank = 0, dealt = 0; rank < by_rank.size(); ++rank) {
-    const std::size_t nodes_left = by_rank.size() - rank;
+  for (std::size_t rank = 0, dealt = 0; rank < nodes; ++rank) {
+    const std::size_t nodes_left = nodes - rank;
     for (std::size_t part = (survey.gpus.size() - dealt + nodes_left - 1) / nodes_left; part > 0;
          --part) {
       cluster.gpus[rank].push_back(survey.gpus[dealt++]);
     }
   }
-  return cluster;
 }
 
 core_assignment assign_cores(const std::vector<int>& available, int nodes, int cores_per_node) {

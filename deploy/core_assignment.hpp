@@ -20,9 +20,12 @@ struct core_assignment {
   /// For the user, if there were too few.
   std::optional<std::string> warning;
 
-  /// With the host's memory, and its GPUs: each goes to one node, lower ranks first.
+  /// With the host's memory, and no GPUs.
   [[nodiscard]] cluster_shape shape() const;
 };
+
+/// Gives each of this host's GPUs to one node, lower ranks first.
+void deal_gpus(cluster_shape& cluster);
 
 /// Deals `available` out in order, and starts again when they run out. With a `cores_per_node` of
 /// 0 they are divided. Throws pipeline_error if a count is beyond its limit.

@@ -22,6 +22,7 @@ std::span<const check> all_checks() {
 
       {"sharing", check::gpu, 100,
        "infer's p99 is within 1.10 of serving alone at 0.90 utilization"},
+      {"sharing-halved", check::gpu, 70, "the same, with requests that fit in their share"},
       {"sharing-streams", check::cuda, 50, "plain streams and priorities carry the same load"},
       {"reclaim", check::cuda, 45, "lent SMs come back from 125 us kernels within 1 ms at p99"},
       {"products", check::cuda, 50, "a lone stage multiplies at 95% of the speed outside Spillway"},

@@ -181,6 +181,12 @@ void keep_nodes_that_fit(stage_needs& needs, const stage_entry& stage,
 
 }  // namespace
 
+bool mentions_gpu(const stage_entry& stage) {
+  return std::ranges::count(
+             stage.find("devices") ? wanted_kinds(stage) : stage.planned.kind.traits.devices,
+             "gpu") > 0;
+}
+
 std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
                                      const cluster_shape& cluster) {
   constexpr double rounding = 1e-9;

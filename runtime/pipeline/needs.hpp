@@ -23,6 +23,9 @@ struct stage_needs {
   std::vector<site> gpus;
 };
 
+/// Whether it could run on a GPU, or asks to.
+bool mentions_gpu(const stage_entry& stage);
+
 /// Works out where each connected stage could run, and refuses what the cluster can never meet.
 std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
                                      const cluster_shape& cluster);

@@ -77,7 +77,8 @@ std::vector<stage_entry> read_stages(const detail::description& described,
 
 }  // namespace
 
-plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes) {
+plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes,
+               const gpu_finder& find_gpus) {
   if (cluster.cores.empty() || std::ranges::min(cluster.cores) < 1) {
     throw pipeline_error("a run needs at least one node, and each node at least one core");
   }
@@ -93,7 +94,10 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
   read_header(*described.document.find("pipeline"), planned, catalog);
   std::vector<stage_entry> entries = read_stages(described, catalog);
   connect(entries);
-  const std::vector<stage_needs> needs = check_needs(entries, cluster);
+  if (find_gpus && std::ranges::any_of(entries, mentions_gpu)) {
+    find_gpus(planned.cluster);
+  }
+  const std::vector<stage_needs> needs = check_needs(entries, planned.cluster);
   for (stage_entry& entry : entries) {
     check_options(entry);
     planned.stages.push_back(std::move(entry.planned));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <spillway/pipeline.hpp>
 #include <string>
 #include <vector>
@@ -16,8 +17,13 @@ struct overrides {
   std::vector<std::string> settings;
 };
 
+/// Adds the GPUs to a cluster. Finding them takes seconds, so it is done only if a stage has a use
+/// for one.
+using gpu_finder = std::function<void(cluster_shape&)>;
+
 /// Checks the pipeline and places it. Throws a pipeline_error that names the file, line and cause.
-plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes = {});
+plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes = {},
+               const gpu_finder& find_gpus = {});
 
 /// The plan in words, as `spillway check` prints it.
 std::string explain(const plan& planned);
