@@ -90,7 +90,8 @@ void print_row(const ordered_json& result) {
 
 void write(const ordered_json& results, const fs::path& path) {
   std::ofstream file(path);
-  if (!(file << results.dump(2, ' ', false, ordered_json::error_handler_t::replace) << std::endl)) {
+  if (!(file << results.dump(2, ' ', false, ordered_json::error_handler_t::replace) << '\n'
+             << std::flush)) {
     throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
   }
 }

@@ -15,8 +15,10 @@ inline std::vector<double> bursty_arrivals(int seconds) {
   std::exponential_distribution<double> gap(250);
   std::vector<double> due;
   for (int second = 0; second < seconds; ++second) {
-    for (double within = gap(random); within < 0.4; within += gap(random)) {
+    double within = gap(random);
+    while (within < 0.4) {
       due.push_back(second + within);
+      within += gap(random);
     }
   }
   return due;

@@ -93,8 +93,8 @@ void split(findings& found) {
   found.figure("partitions", fmt::to_string(fmt::join(described.partitions, "+")));
   found.expect(described.partitions.size() > 1,
                "the driver splits this GPU, but Spillway does not");
-  found.expect(std::accumulate(described.partitions.begin(), described.partitions.end(), 0U) ==
-                   raw.whole.sm.smCount,
+  found.expect(std::accumulate(described.partitions.begin(), described.partitions.end(), 0) ==
+                   static_cast<int>(raw.whole.sm.smCount),
                "the partitions do not add up to the card's SMs");
 }
 
