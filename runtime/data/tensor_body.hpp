@@ -22,12 +22,14 @@ struct tensor_body {
   bool foreign = false;
   std::size_t dimensions = 0;
   std::size_t size = 0;
+  /// Set if the elements are on a GPU or counted by a pool. Every emit reads it and `size`, so the
+  /// two share a cache line.
+  storage* stored = nullptr;
   std::array<std::int64_t, max_dimensions> shape{};
   std::array<std::int64_t, max_dimensions> strides{};
   /// The first element of a plain host tensor. Otherwise it is null, and only owns `stored`.
   std::shared_ptr<std::byte> data;
-  /// Set if the elements are on a GPU or counted by a pool. The first is `offset` bytes into it.
-  storage* stored = nullptr;
+  /// Where the first element is in `stored`, in bytes.
   std::ptrdiff_t offset = 0;
 };
 
