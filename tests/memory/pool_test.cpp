@@ -221,6 +221,7 @@ TEST_P(pools, models_survive_being_moved_while_their_instances_are_dispatched) {
     }
   };
   std::vector<std::jthread> lanes;
+  lanes.reserve(models.size());
   for (std::size_t instance = 0; instance < models.size(); ++instance) {
     lanes.emplace_back(serve, instance);
   }
