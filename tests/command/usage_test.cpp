@@ -40,7 +40,7 @@ TEST_F(usage, a_run_leaves_its_folder_and_a_closing_table) {
   EXPECT_THAT(
       result.out,
       AllOf(ContainsRegex("\nwork +5 "),
-            HasSubstr("bottleneck:  " + report().at("bottleneck").value("stage", "?") + ". "),
+            HasSubstr("bottleneck:  \"" + report().at("bottleneck").value("stage", "?") + "\" "),
             HasSubstr(fs::canonical(out).string())));
   EXPECT_THAT(result.out + result.err, Not(HasSubstr("\x1b")));
 }
