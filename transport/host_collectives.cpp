@@ -12,9 +12,8 @@ using namespace std::chrono_literals;
 
 /// Small enough to be still in the cache when it is added, and large enough to be worth a message.
 constexpr std::size_t chunk_bytes = std::size_t{1} << 20;
-/// Rows on their way in each direction. With fewer, the replicas take turns instead of working at
-/// once.
-constexpr std::size_t rows_ahead = 4;
+/// Rows on their way in each direction. Within a host, more only push each other out of the cache.
+constexpr std::size_t rows_ahead = 1;
 /// Up to this, a second exchange costs more than having every replica add everything.
 constexpr std::size_t small_sum_bytes = std::size_t{128} << 10;
 /// A wait that is not worth telling of.

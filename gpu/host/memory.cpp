@@ -23,13 +23,15 @@ class mapping_cache {
     if (!lock) {
       return nullptr;
     }
-    const auto found = std::ranges::find(mappings_, size, &mapping::size);
-    if (found == mappings_.end()) {
+    // The last to be freed is the likeliest to be still in the processor's cache.
+    const auto found =
+        std::ranges::find(mappings_.rbegin(), mappings_.rend(), size, &mapping::size);
+    if (found == mappings_.rend()) {
       return nullptr;
     }
     std::byte* const data = found->data;
     bytes_ -= size;
-    mappings_.erase(found);
+    mappings_.erase(std::next(found).base());
     return data;
   }
 
