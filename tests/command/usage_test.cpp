@@ -37,11 +37,10 @@ TEST_F(usage, a_run_leaves_its_folder_and_a_closing_table) {
   EXPECT_EQ(report().at("status"), "done");
   EXPECT_TRUE(fs::exists(out / "nodes/0.log"));
   EXPECT_FALSE(fs::exists(out / "nodes/0.pid"));
-  EXPECT_THAT(
-      result.out,
-      AllOf(ContainsRegex("\nwork +5 "),
-            HasSubstr("bottleneck:  \"" + report().at("bottleneck").value("stage", "?") + "\" "),
-            HasSubstr(fs::canonical(out).string())));
+  EXPECT_THAT(result.out, AllOf(ContainsRegex("\nwork +5 "),
+                                HasSubstr("bottleneck:  \"" +
+                                          report().at("bottleneck").value("stage", "?") + "\" "),
+                                HasSubstr(fs::canonical(out).string())));
   EXPECT_THAT(result.out + result.err, Not(HasSubstr("\x1b")));
 }
 
