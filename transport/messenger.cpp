@@ -243,7 +243,8 @@ class messenger::worker {
         peer.lent[outgoing.lends] = pieces.back();
       }
       for (gpu::buffer& piece : pieces) {
-        send_piece(peer, std::move(piece), &piece == &pieces.front() ? 0 : outgoing.fills);
+        const std::uint64_t fills = &piece == &pieces.front() ? 0 : outgoing.fills;
+        send_piece(peer, std::move(piece), fills);
       }
     }
     if (close_by) {

@@ -28,12 +28,12 @@ class Resource(ctypes.Structure):
     ]
 
 
-def call(name, *arguments):
+def call(name: str, *arguments: object) -> None:
     if error := getattr(driver, name)(*arguments):
         sys.exit(f"{name} failed with {error}")
 
 
-def green_stream(least_sms):
+def green_stream(least_sms: int) -> tuple[torch.cuda.Stream, int]:
     """A stream on at least that many SMs, and how many it has."""
     ref = ctypes.byref
     device, whole, part = ctypes.c_int(), Resource(), Resource()
@@ -48,7 +48,7 @@ def green_stream(least_sms):
     return torch.cuda.ExternalStream(stream.value), part.sm_count
 
 
-def teraflops(stream, matrix, result):
+def teraflops(stream: torch.cuda.Stream, matrix: torch.Tensor, result: torch.Tensor) -> float:
     with torch.cuda.stream(stream):
         for count in (3, 40):  # The first round warms up.
             start = time.perf_counter()
@@ -58,7 +58,7 @@ def teraflops(stream, matrix, result):
     return count * 2 * len(matrix) ** 3 / (time.perf_counter() - start) / 1e12
 
 
-def main():
+def main() -> None:
     matrix = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
     result = torch.empty_like(matrix)
     torch.cuda.synchronize()

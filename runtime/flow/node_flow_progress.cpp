@@ -13,7 +13,7 @@ void node_flow::account(const stint& work, occupancy held) {
   done.retried += work.outcome.retried;
   if (stages_[work.stage].instances[work.device].is_overflow()) {
     done.overflowed += busy;
-  } else {
+  } else if (work.begins_with != stint::call::start) {
     done.occupied += held.total;
   }
   if (held.borrowed > 0ns) {

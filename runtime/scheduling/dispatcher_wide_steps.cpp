@@ -77,6 +77,7 @@ void dispatcher::begin_help(lane_id lane, lane_id leader, run_time now,
                             std::vector<order>& orders) {
   lanes_[lane].helps = lanes_[leader].offered;
   lanes_[lane].work.stage = lanes_[leader].work.stage;
+  lanes_[lane].work.begins_with = stint::call::step;
   lanes_[lane].work.outcome = {};
   begin(lane, now, orders);
 }

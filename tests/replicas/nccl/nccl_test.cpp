@@ -96,7 +96,8 @@ ncclResult_t ncclCommAbort(ncclComm_t) {
   return ncclSuccess;
 }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* state) {
-  const bool in_progress = fake->unsettled > 0 && fake->unsettled-- > 0;
+  const bool in_progress = fake->unsettled > 0;
+  fake->unsettled -= in_progress ? 1 : 0;
   *state = in_progress                            ? ncclInProgress
            : fake->peer_dies && fake->pending > 0 ? ncclRemoteError
                                                   : ncclSuccess;
