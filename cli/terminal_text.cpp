@@ -37,10 +37,6 @@ std::size_t display_width(std::string_view text) {
   return field - (fmt::formatted_size("{:{}}", text, field) - text.size());
 }
 
-std::string counted(std::size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
-
 void print_error(std::string_view message) {
   deploy::write_all(STDERR_FILENO, fmt::format("error: {}\n", printable_lines(message)));
 }

@@ -4,6 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "runtime/pipeline/counted.hpp"
+
 namespace spillway::cli {
 
 /// `text` with its control characters spelt out ("\x1b"), so that it cannot drive a terminal.
@@ -14,8 +16,7 @@ std::string printable_lines(std::string_view text);
 /// The columns that printable text takes.
 std::size_t display_width(std::string_view text);
 
-/// "1 core", "2 cores".
-std::string counted(std::size_t count, std::string_view noun);
+using spillway::counted;
 
 /// To standard error.
 void print_error(std::string_view message);

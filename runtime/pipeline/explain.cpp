@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "runtime/memory/capacity.hpp"
+#include "runtime/pipeline/counted.hpp"
 #include "runtime/pipeline/planner.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 #include "runtime/pipeline/seating.hpp"
@@ -166,16 +167,15 @@ std::string explain(const plan& planned) {
   for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
     gpus += on_node.size();
   }
-  const std::string and_gpus =
-      gpus == 0 ? "" : fmt::format(" and {} GPU{}", gpus, gpus == 1 ? "" : "s");
+  const std::string and_gpus = gpus == 0 ? "" : " and " + counted(gpus, "GPU");
   if (gpus > 0) {
     rows.front()[4] = "guaranteed";
   }
   const int cores = std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end());
-  return fmt::format("Pipeline \"{}\" on {} node{} with {} core{}{}{}\n\n{}\nPolicy {}: {}.\n{}",
-                     planned.name, planned.nodes(), planned.nodes() == 1 ? "" : "s", cores,
-                     cores == 1 ? "" : "s", and_gpus, planned.nodes() == 1 ? "" : " in all",
-                     table_of(rows), planned.policy, policy_in_words(planned.policy), notes);
+  return fmt::format("Pipeline \"{}\" on {} with {}{}{}\n\n{}\nPolicy {}: {}.\n{}", planned.name,
+                     counted(planned.nodes(), "node"), counted(cores, "core"), and_gpus,
+                     planned.nodes() == 1 ? "" : " in all", table_of(rows), planned.policy,
+                     policy_in_words(planned.policy), notes);
 }
 
 }  // namespace spillway

@@ -9,12 +9,10 @@
 
 #include "runtime/pipeline/replica_needs.hpp"
 
+#include "runtime/pipeline/counted.hpp"
+
 namespace spillway {
 namespace {
-
-std::string counted(std::size_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 bool has_gpu(const cluster_shape& cluster, int rank) { return cluster.devices(rank) > 1; }
 
