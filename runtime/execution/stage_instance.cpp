@@ -42,7 +42,7 @@ void stage_instance::execute(stint& work, lane_services& lane) {
       lane.stream().finish();             // Its tensors must not move under its kernels.
     } catch (const gpu::device_error&) {  // NOLINT(bugprone-empty-catch): the first failure counts.
     }
-  } else if (generator_.coroutine_ || router_.has_set_aside()) {
+  } else if (detail::generator_access::coroutine_of(generator_) || router_.has_set_aside()) {
     work.outcome.resume_at = resume_at_;
   }
   memory_->leave();
@@ -58,7 +58,7 @@ void stage_instance::take_steps(stint& work) {
     // Outputs are whole, and inputs free to go, only once the device has done its part.
     lane_->stream().finish();
     memory_->end_step();
-    if (!generator_.coroutine_) {
+    if (!detail::generator_access::coroutine_of(generator_)) {
       link_.end_turn(call_ == std::string_view("finish"));
     }
     outcome.ended = lane_->now();
@@ -71,7 +71,7 @@ void stage_instance::take_steps(stint& work) {
         emitted_bytes >= work.room_bytes || outcome.ended - outcome.began >= 2 * stint_length) {
       return;
     }
-    if (generator_.coroutine_) {
+    if (detail::generator_access::coroutine_of(generator_)) {
       if (resume_at_ > outcome.ended) {
         return;
       }
@@ -98,7 +98,7 @@ void stage_instance::make_first_call(stint& work) {
       break;
     case stint::call::step:
     case stint::call::resume:
-      if (!generator_.coroutine_) {
+      if (!detail::generator_access::coroutine_of(generator_)) {
         const std::scoped_lock lock(work.recall_mutex);
         // A replica takes its step even if the round has left it nothing.
         if (!claim_inputs(work) && work.begins_with == stint::call::step) {
@@ -162,10 +162,10 @@ void stage_instance::make_call() {
   if (fresh_call_ == stint::call::start) {
     stage_ = planned_.make();
     stage_->start(*this);
-  } else if (fresh_call_ && !generator_.coroutine_) {
+  } else if (fresh_call_ && !detail::generator_access::coroutine_of(generator_)) {
     generator_ = stage_->step(router_.inputs(), *this);
   }
-  if (generator_.coroutine_) {
+  if (detail::generator_access::coroutine_of(generator_)) {
     resume();
   }
 }
@@ -182,12 +182,12 @@ void stage_instance::abandon_call(stint::ending& outcome) {
 
 void stage_instance::resume() {
   resume_at_ = {};
-  generator_.coroutine_.resume();
-  generator::promise_type& promise = generator_.coroutine_.promise();
+  detail::generator_access::coroutine_of(generator_).resume();
+  generator::promise_type& promise = detail::generator_access::coroutine_of(generator_).promise();
   if (promise.failure) {
     std::rethrow_exception(promise.failure);
   }
-  if (generator_.coroutine_.done()) {
+  if (detail::generator_access::coroutine_of(generator_).done()) {
     generator_ = {};
   } else if (task* output = std::get_if<task>(&promise.yielded)) {
     emit(std::move(*output));
@@ -203,11 +203,11 @@ std::size_t stage_instance::hand_over(stint& work) {
   for (auto& [output, item] : emitted_) {
     bytes += router_.route(output, std::move(item), leaders_, work.outcome.ended, work.results);
   }
-  if (!emitted_.empty() || !generator_.coroutine_) {
+  if (!emitted_.empty() || !detail::generator_access::coroutine_of(generator_)) {
     fresh_call_.reset();
   }
   emitted_.clear();
-  if (!generator_.coroutine_) {
+  if (!detail::generator_access::coroutine_of(generator_)) {
     batch_limit_.fitted(router_.inputs().size());
     router_.close(work.outcome.ended, work.results);
   } else if (resume_at_ != run_time()) {

@@ -2,10 +2,12 @@
 
 #include <memory>
 #include <spillway/detail/stage_type.hpp>
+#include <stdexcept>
 #include <vector>
 
 #include "gpu/open_device.hpp"
 #include "runtime/execution/batch_limit.hpp"
+#include "runtime/execution/generator_access.hpp"
 #include "runtime/execution/output_router.hpp"
 #include "runtime/execution/replica_link.hpp"
 
@@ -25,6 +27,8 @@ class lane_services {
   /// The step begins or ceases to wait for other replicas. Its thread is not one that can be
   /// parked.
   virtual void await_replicas(bool /*waiting*/) {}
+  /// As `context::gpus`.
+  [[nodiscard]] virtual std::vector<held_gpu> gpus() const { return {}; }
   virtual void notify(const std::string& line) = 0;
   [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
 };
@@ -70,6 +74,14 @@ class stage_instance final : public context {
   [[nodiscard]] std::filesystem::path output_path(
       const std::filesystem::path& relative) const override;
   void log(std::string_view line) override;
+  completion defer() override { throw std::logic_error("not built"); }
+  std::function<void()> waker() override { throw std::logic_error("not built"); }
+  void set_timer(duration, std::string_view) override { throw std::logic_error("not built"); }
+  void cancel_timer(std::string_view) override { throw std::logic_error("not built"); }
+  const json& key() const override { throw std::logic_error("not built"); }
+  void retire() override { throw std::logic_error("not built"); }
+  bool is_restoring() const override { return false; }
+  std::vector<held_gpu> gpus() const override { return lane_->gpus(); }
 
  private:
   void take_steps(stint& work);

@@ -8,18 +8,12 @@
 #include <vector>
 
 #include "runtime/flow/parcel.hpp"
+#include "runtime/recovery/checkpoint.hpp"
 
 namespace spillway {
 
 /// A lane keeps to one stage for about this long, so that cheap steps share the cost of a decision.
 inline constexpr duration stint_length = std::chrono::microseconds(200);
-
-/// A task of a followed output.
-struct versioned_task {
-  /// 0 before the first.
-  std::uint64_t version = 0;
-  task value;
-};
 
 /// What a stint has yielded so far.
 struct stint_results {

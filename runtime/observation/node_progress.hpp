@@ -16,6 +16,8 @@ struct stage_progress {
   std::uint64_t retried = 0;
   std::uint64_t emitted = 0;
   std::uint64_t spilled = 0;
+  /// Pushed out of a full queue by newer ones.
+  std::uint64_t dropped = 0;
   /// Completed after their deadline.
   std::uint64_t late = 0;
   /// Waiting now.

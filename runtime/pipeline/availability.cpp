@@ -7,7 +7,7 @@
 namespace spillway {
 namespace {
 
-enum class form { any, table, not_empty, text, text_prefix };
+enum class form { any, not_empty, text, text_prefix };
 
 struct unavailable {
   std::string_view key;
@@ -20,22 +20,13 @@ constexpr auto unavailable_settings = std::to_array<unavailable>({
     {"policy_with", form::not_empty},
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
     {"uses", form::text, "rows", "Write the source as a plug-in."},
-    {"batch", form::table, {}, "Give a number: the most tasks in one step."},
-
-    {"key"},
-    {"ordered"},
-    {"concurrency"},
-    {"when_full", form::text, "drop_oldest", "A full queue can only \"wait\"."},
     {"isolation"},
     {"timeout"},
-    {"retries"},
-    {"on_failure", form::text, "skip", "A failure can only \"stop\" the run."},
+
 });
 
 bool matches(const unavailable& entry, const setting& value, std::string_view text) {
   switch (entry.written) {
-    case form::table:
-      return value.is_table();
     case form::not_empty:
       return !value.is_table() || !value.children().empty();
     case form::text:
@@ -58,9 +49,7 @@ void refuse_unavailable(const setting& table, std::string_view owner) {
     const auto* held = std::get_if<std::string>(&value->value());
     const std::string_view text = held != nullptr ? *held : std::string_view();
     if (matches(entry, *value, text)) {
-      const std::string detail = !entry.text.empty()            ? fmt::format(" = \"{}\"", text)
-                                 : entry.written == form::table ? " as a table"
-                                                                : "";
+      const std::string detail = entry.text.empty() ? "" : fmt::format(" = \"{}\"", text);
       value->where().refuse(fmt::format("{}{}{} is not available in this version. {}", owner,
                                         entry.key, detail, entry.advice));
     }

@@ -13,6 +13,7 @@ namespace spillway {
 namespace {
 
 constexpr std::size_t max_gatherers_of_a_stage = 64;
+constexpr std::size_t max_ordered_below_a_stage = 64;
 
 /// Resolves "stage" and "stage.output" to positions in the stages' present order.
 class directory {
@@ -221,6 +222,42 @@ void check_nesting(const std::vector<stage_entry>& stages, const stage_entry& in
   }
 }
 
+void mark_ordered_scopes(std::vector<stage_entry>& stages) {
+  for (stage_id id = 0; id < stages.size(); ++id) {
+    if (!stages[id].planned.ordered) {
+      continue;
+    }
+    for (const stage_id upstream : upstream_between(stages, 0, id)) {
+      planned_stage& stage = stages[upstream].planned;
+      stage.ordered_by.push_back(id);
+      if (stage.ordered_by.size() > max_ordered_below_a_stage) {
+        stages[id].refuse("ordered", fmt::format("at most {} stages below \"{}\" may be ordered",
+                                                 max_ordered_below_a_stage, stage.name));
+      }
+    }
+  }
+}
+
+void mark_parts(std::vector<stage_entry>& stages) {
+  const auto first_of = [&](stage_id id) {
+    while (stages[id].planned.part != id) {
+      id = stages[id].planned.part;
+    }
+    return id;
+  };
+  for (stage_id id = 0; id < stages.size(); ++id) {
+    stages[id].planned.part = id;
+    for (const stage_id input : stages[id].planned.inputs) {
+      const stage_id own = first_of(id);
+      const stage_id other = first_of(input);
+      stages[std::max(own, other)].planned.part = std::min(own, other);
+    }
+  }
+  for (stage_id id = 0; id < stages.size(); ++id) {
+    stages[id].planned.part = first_of(id);
+  }
+}
+
 }  // namespace
 
 void connect(std::vector<stage_entry>& stages) {
@@ -237,6 +274,8 @@ void connect(std::vector<stage_entry>& stages) {
       check_nesting(stages, stage);
     }
   }
+  mark_ordered_scopes(stages);
+  mark_parts(stages);
 }
 
 }  // namespace spillway

@@ -119,6 +119,56 @@ stage_ref stage_ref::batch(std::size_t tasks) {
   return *this;
 }
 
+stage_ref stage_ref::batch(std::size_t least, std::size_t most,
+                           std::optional<std::chrono::nanoseconds> wait) {
+  json sizes{{"min", least}, {"max", most}};
+  if (wait) {
+    sizes["wait"] = fmt::format("{}ns", wait->count());
+  }
+  set_key(*description_, name_, "batch", sizes);
+  return *this;
+}
+
+stage_ref stage_ref::key(std::string_view field) {
+  set_key(*description_, name_, "key", field);
+  return *this;
+}
+
+stage_ref stage_ref::ordered(bool in_source_order) {
+  set_key(*description_, name_, "ordered", in_source_order);
+  return *this;
+}
+
+stage_ref stage_ref::concurrency(std::size_t tasks) {
+  set_key(*description_, name_, "concurrency", tasks);
+  return *this;
+}
+
+stage_ref stage_ref::when_full(std::string_view action) {
+  set_key(*description_, name_, "when_full", action);
+  return *this;
+}
+
+stage_ref stage_ref::retries(std::size_t tries) {
+  set_key(*description_, name_, "retries", tries);
+  return *this;
+}
+
+stage_ref stage_ref::on_failure(std::string_view action) {
+  set_key(*description_, name_, "on_failure", action);
+  return *this;
+}
+
+stage_ref stage_ref::isolation(std::string_view kind) {
+  set_key(*description_, name_, "isolation", kind);
+  return *this;
+}
+
+stage_ref stage_ref::timeout(std::chrono::nanoseconds limit) {
+  set_key(*description_, name_, "timeout", fmt::format("{}ns", limit.count()));
+  return *this;
+}
+
 stage_ref stage_ref::queue(std::size_t tasks) {
   set_key(*description_, name_, "queue", tasks);
   return *this;

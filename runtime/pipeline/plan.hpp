@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <spillway/detail/stage_type.hpp>
@@ -32,6 +33,13 @@ struct cluster_shape {
   std::size_t host_memory_bytes = 0;
   /// What the user allows stages to allocate on each device. Zero if nothing was said.
   std::size_t memory_cap_bytes = 0;
+  /// Once nodes have been lost, the rank that each one left was launched as, which is the one that
+  /// users see. The runtime numbers them afresh from 0. Empty while none has been.
+  std::vector<int> launch_ranks = {};
+
+  [[nodiscard]] int launch_rank(int rank) const {
+    return launch_ranks.empty() ? rank : launch_ranks[rank];
+  }
 
   [[nodiscard]] std::size_t devices(int rank) const {
     return 1 + (gpus.empty() ? 0 : gpus[rank].size());
@@ -72,6 +80,8 @@ struct seat {
   std::size_t instances = 1;
   /// It is not the kind of device that the stage prefers, and is used when that beats waiting.
   bool overflow = false;
+  /// The other GPUs of the node that each step takes too, whole.
+  std::vector<device_id> with_devices = {};
 };
 
 struct planned_stage {
@@ -92,6 +102,10 @@ struct planned_stage {
   /// The gathering stages that wait for what this stage emits: it is their origin, or lies on a
   /// path of `from` edges between their origin and them.
   std::vector<stage_id> gathered_by;
+  /// The ordered stages that its outputs reach through `from` edges, ascending.
+  std::vector<stage_id> ordered_by;
+  /// The first of the stages that `from` edges join it to. Those commit together.
+  stage_id part = 0;
   /// It follows a leader that can be held up by a stage that also feeds it. Until the first version
   /// comes, its queue must grow past the limit or the two would wait for each other.
   bool queue_stretches = false;
@@ -100,11 +114,16 @@ struct planned_stage {
   std::optional<duration> deadline;
   /// The most tasks in one step. Always 1 unless the stage takes batches.
   std::size_t batch = 1;
+  /// The fewest, unless the input has ended, or the oldest has waited for `batch_wait` or would
+  /// miss its deadline.
+  std::size_t batch_least = 1;
+  std::optional<duration> batch_wait;
   /// The pipeline states a larger batch, but the stage's step takes one task.
   bool batch_has_no_effect = false;
   /// The partitions that one step needs.
   int width = 1;
-  /// The most instances in the whole run: 1 for a source, a stateful stage or one that only waits.
+  /// The most instances in the whole run: 1 for a source, and for a stage that is stateful, ordered
+  /// or only waits. With a key, the most keys that take a step at once.
   std::optional<std::size_t> instances;
   /// At most one is set. With neither, the runtime sizes the queue.
   std::optional<std::size_t> queue_tasks;
@@ -112,6 +131,20 @@ struct planned_stage {
   /// What its instances on one device may allocate together.
   std::optional<std::size_t> memory_bytes;
   std::size_t replicas = 1;
+  /// It states `replicas`, even if only 1. Those take the place of a stateful stage's one instance.
+  bool replicated = false;
+  /// The field that chooses an instance.
+  std::optional<std::string> key;
+  bool ordered = false;
+  /// The unfinished tasks that an instance may hold.
+  std::size_t concurrency = 1;
+  bool drops_oldest = false;
+
+  std::size_t retries = 2;
+  bool skips_failures = false;
+  /// Its instances live in worker processes.
+  bool isolated = false;
+  std::optional<duration> timeout;
 
   /// The ranks that run it, ascending. A stage has just one if it has a single instance, gathers,
   /// is followed or writes files. Never more than `instances`.
@@ -123,6 +156,13 @@ struct planned_stage {
   std::vector<std::vector<seat>> seats;
 
   [[nodiscard]] bool takes_partition() const { return !kind.traits.only_waits; }
+  /// It seems to carry something from task to task, and has no `save`. Its part can then commit
+  /// only at the end.
+  [[nodiscard]] bool has_unsaved_state() const {
+    const bool is_heard = outputs.size() > 1 || !outputs.front().consumers.empty();
+    return !kind.is_stateful && kind.may_remember &&
+           (key || kind.has_timers || (kind.may_emit_at_finish && is_heard));
+  }
   [[nodiscard]] bool runs_on(int rank) const {
     for (const int host : hosts) {
       if (host == rank) {
@@ -140,6 +180,9 @@ struct plan {
   cluster_shape cluster;
   /// Every stage comes after those that it takes tasks from.
   std::vector<planned_stage> stages;
+  /// The settings that decide what the pipeline computes, by dotted key. A resumed run, and every
+  /// node of one, must have the same.
+  std::map<std::string, std::string> definition = {};
 
   [[nodiscard]] int nodes() const { return static_cast<int>(cluster.cores.size()); }
 };

@@ -122,6 +122,7 @@ void read_replicas(stage_entry& stage) {
     }
   }
   planned.instances.reset();
+  planned.replicated = true;
 }
 
 void reserve_for_replicas(const std::vector<stage_entry>& stages, const cluster_shape& cluster,

@@ -7,10 +7,7 @@
 
 namespace spillway {
 
-/// It states `replicas`, even if only 1. Those take the place of a stateful stage's one instance.
-inline bool takes_rounds(const planned_stage& stage) {
-  return stage.kind.is_stateful && !stage.instances;
-}
+inline bool takes_rounds(const planned_stage& stage) { return stage.replicated; }
 
 struct replica_place {
   int rank = 0;

@@ -157,8 +157,8 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
     if (takes_rounds(stage)) {
       seat_replicas(stage);
     }
-    // Overflow is a loan, and a silo makes none.
-    if (own.may_overflow && planned.policy != "silo") {
+    // Overflow is a loan, and a silo makes none. A key stays on one device.
+    if (own.may_overflow && planned.policy != "silo" && !stage.key) {
       add_overflow_seats(stage, kind, spare_instances, cluster);
     }
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "runtime/pipeline/availability.hpp"
 #include "runtime/pipeline/replica_needs.hpp"
@@ -18,6 +19,8 @@ constexpr std::size_t max_name_bytes = 200;
 constexpr std::int64_t max_batch = 1'000'000;
 constexpr std::int64_t max_queue_tasks = 1'000'000'000;
 constexpr std::int64_t max_instances = 1'000'000;
+constexpr std::int64_t max_concurrency = 1'000'000;
+constexpr std::int64_t max_retries = 1'000;
 constexpr double max_width = 1'000'000;
 
 const std::vector<std::string>& stage_keys() {
@@ -89,9 +92,18 @@ void check_role(const stage_entry& stage) {
     stage.refuse("uses", "it has both `produce` and `step`. Split it into a source and a stage.");
   }
   if (kind.is_source) {
-    refuse_keys(stage, {"from", "queue", "batch", "gather"}, "a source takes no tasks");
+    refuse_keys(stage,
+                {"from", "queue", "when_full", "batch", "gather", "key", "ordered", "concurrency",
+                 "retries", "on_failure"},
+                "a source takes no tasks");
   } else if (!from || from->items().empty()) {
     stage.refuse("from", "it is not a source, so it needs `from`: the stage that feeds it");
+  }
+  if (kind.traits.live && !kind.is_source) {
+    stage.refuse("uses", "its traits say that it is live, which only a source can be");
+  }
+  if (kind.is_source && kind.has_timers) {
+    stage.refuse("uses", "a source has no timers. Have it yield `wait_until` instead.");
   }
   if (kind.traits.only_waits) {
     refuse_keys(stage, {"share", "width", "devices"}, "this stage only waits and takes no core");
@@ -143,15 +155,70 @@ void read_instances(stage_entry& stage) {
     planned.instances = instances->whole_number(1, max_instances);
   }
   const detail::stage_kind& kind = planned.kind;
-  if (!kind.is_source && !kind.is_stateful && !kind.traits.only_waits) {
+  const bool is_alone = !planned.key && (kind.is_stateful || planned.ordered);
+  if (!kind.is_source && !kind.traits.only_waits && !is_alone) {
     return;
   }
   if (planned.instances > 1U) {
-    instances->must_be(kind.is_source     ? "1 for a source"
-                       : kind.is_stateful ? "1 for a stage that saves state"
-                                          : "1 for a stage that only waits");
+    instances->must_be(kind.is_source           ? "1 for a source"
+                       : kind.traits.only_waits ? "1 for a stage that only waits"
+                       : kind.is_stateful       ? "1 for a stage that saves state"
+                                                : "1 for a stage that takes its tasks in order");
   }
   planned.instances = 1;
+}
+
+void read_addressing(stage_entry& stage) {
+  if (const auto key = stage.find("key")) {
+    stage.planned.key = key->text();
+    if (stage.planned.key->empty()) {
+      key->must_be("the name of a field");
+    }
+    refuse_keys(stage, {"replicas"}, "each value of its key has one instance");
+  }
+  if (const auto ordered = stage.find("ordered")) {
+    stage.planned.ordered = ordered->boolean();
+  }
+}
+
+void read_batch_table(stage_entry& stage, const setting_reader& batch) {
+  planned_stage& planned = stage.planned;
+  check_keys(batch.table(), stage.owner() + "in batch, ", {"min", "max", "wait"});
+  const auto find = [&](const std::string& name) {
+    const setting* value = batch.table().find(name);
+    return value != nullptr ? std::optional(setting_reader(*value, stage.owner() + "batch." + name))
+                            : std::nullopt;
+  };
+  const auto least = find("min");
+  const auto most = find("max");
+  if (!least && !most) {
+    batch.refuse(R"(needs a size. Write it like { min = 4, max = 16, wait = "5ms" }.)");
+  }
+  const std::int64_t fewest = least ? least->whole_number(1, max_batch) : 1;
+  planned.batch = most ? most->whole_number(fewest, max_batch) : fewest;
+  planned.batch_least = fewest;
+  if (const auto wait = find("wait")) {
+    planned.batch_wait = wait->time_span();
+    planned.batch_least = least ? planned.batch_least : planned.batch;
+    if (stage.find("replicas")) {
+      wait->refuse("does not apply, because replicas always wait for a full round. Remove it.");
+    }
+  }
+  if (planned.batch_least > 1 && !planned.kind.takes_batches) {
+    batch.refuse("needs a stage whose step takes a batch, and this one's takes a single task");
+  }
+}
+
+void read_batch(stage_entry& stage, const setting_reader& batch) {
+  planned_stage& planned = stage.planned;
+  if (batch.raw().is_table()) {
+    read_batch_table(stage, batch);
+  } else {
+    planned.batch = batch.whole_number(1, max_batch);
+  }
+  if (!planned.kind.takes_batches) {
+    planned.batch_has_no_effect = std::exchange(planned.batch, 1) > 1;
+  }
 }
 
 void read_intake(stage_entry& stage) {
@@ -162,9 +229,7 @@ void read_intake(stage_entry& stage) {
     }
     refuse_keys(stage, {"batch"}, "a step of a stage that gathers takes one whole group");
   } else if (const auto batch = stage.find("batch")) {
-    const auto tasks = static_cast<std::size_t>(batch->whole_number(1, max_batch));
-    planned.batch = planned.kind.takes_batches ? tasks : 1;
-    planned.batch_has_no_effect = planned.batch != tasks;
+    read_batch(stage, *batch);
   } else if (planned.kind.takes_batches) {
     planned.batch = std::clamp<std::size_t>(planned.kind.traits.batch, 1, max_batch);
   }
@@ -173,11 +238,32 @@ void read_intake(stage_entry& stage) {
   } else if (queue) {
     planned.queue_tasks = queue->whole_number(1, max_queue_tasks);
   }
+  if (planned.queue_tasks && *planned.queue_tasks < planned.batch_least) {
+    stage.find("queue")->must_be(fmt::format("at least its batch's min, {}", planned.batch_least));
+  }
   if (const auto when_full = stage.find("when_full")) {
-    std::ignore = when_full->one_of({"wait", "drop_oldest"});
+    planned.drops_oldest = when_full->one_of({"wait", "drop_oldest"}) == "drop_oldest";
+  }
+  if (const auto concurrency = stage.find("concurrency")) {
+    planned.concurrency = concurrency->whole_number(1, max_concurrency);
+    refuse_keys(stage, {"replicas"}, "replicas complete each round together");
+  }
+}
+
+void read_supervision(stage_entry& stage) {
+  planned_stage& planned = stage.planned;
+  if (const auto retries = stage.find("retries")) {
+    planned.retries = retries->whole_number(0, max_retries);
   }
   if (const auto on_failure = stage.find("on_failure")) {
-    std::ignore = on_failure->one_of({"stop", "skip"});
+    planned.skips_failures = on_failure->one_of({"stop", "skip"}) == "skip";
+  }
+  if (stage.find("replicas")) {
+    refuse_keys(stage, {"retries"}, "one replica cannot repeat a round without the others");
+    if (planned.skips_failures) {
+      refuse_keys(stage, {"on_failure"}, "one replica cannot skip a round without the others");
+    }
+    planned.retries = 0;
   }
 }
 
@@ -202,8 +288,10 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   check_role(stage);
   read_outputs(stage);
   read_needs(stage);
+  read_addressing(stage);
   read_instances(stage);
   read_intake(stage);
+  read_supervision(stage);
   read_replicas(stage);
   return stage;
 }

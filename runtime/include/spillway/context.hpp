@@ -5,11 +5,19 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <spillway/completion.hpp>
 #include <spillway/task.hpp>
 #include <string_view>
 #include <vector>
 
 namespace spillway {
+
+struct held_gpu {
+  /// As cudaSetDevice takes it.
+  int ordinal = 0;
+  /// A cudaStream_t.
+  void* stream = nullptr;
+};
 
 /// What the runtime offers one instance of a stage. It lives as long as the instance, and is used
 /// only from the instance's own calls: not from the body of a `parallel_for`.
@@ -21,6 +29,28 @@ class context {
   virtual void emit(task output) = 0;
   /// Sends a task on one of the outputs that the stage's `traits` name.
   virtual void emit(std::string_view output_name, task output) = 0;
+
+  /// Leaves the inputs of this step unfinished, to be completed through the result. The instance
+  /// goes on to other tasks while it holds fewer than the stage's `concurrency`.
+  [[nodiscard]] virtual completion defer() = 0;
+  /// A function that any thread may call, at any time, to end this instance's present or next
+  /// `wait_until` early.
+  [[nodiscard]] virtual std::function<void()> waker() = 0;
+
+  /// Has `on_timer` called after `delay`, in place of any timer of this name. Timers that are still
+  /// set when the instance finishes never fire.
+  virtual void set_timer(std::chrono::nanoseconds delay, std::string_view name = {}) = 0;
+  virtual void cancel_timer(std::string_view name = {}) = 0;
+
+  /// The value of the stage's `key` that this instance serves. Null if the stage has none.
+  [[nodiscard]] virtual const json& key() const = 0;
+  /// Ends this key's instance after the present call: it finishes, and its state is freed. The
+  /// key's next task starts a new one.
+  virtual void retire() = 0;
+
+  /// In `start`: whether `restore` comes next. What `start` emits is then dropped, since it has
+  /// been emitted before.
+  [[nodiscard]] virtual bool is_restoring() const = 0;
 
   /// The newest task of what this stage `follows`, unchanged throughout one input task. `leader` is
   /// spelt as in `follows`, and may be left out if there is only one. Not available in `start`.
@@ -39,6 +69,9 @@ class context {
   /// The cudaStream_t for this step's work: the next step may get another. The step ends when all
   /// that is on it has. Null on the host.
   [[nodiscard]] virtual void* stream() const = 0;
+  /// Every GPU that this step holds, the instance's own first. There are several where the stage's
+  /// `width` is above one GPU, and the step then ends when all their streams have.
+  [[nodiscard]] virtual std::vector<held_gpu> gpus() const = 0;
   /// The SMs that the stream reaches. Zero on the host.
   [[nodiscard]] virtual int sm_count() const = 0;
   /// Call after each launch. On borrowed SMs it waits while too many launches are in flight, so
@@ -63,7 +96,7 @@ class context {
   /// Replaces `values` with those of replica `root`.
   virtual void broadcast(tensor& values, int root = 0) = 0;
 
-  /// The time since the run began.
+  /// The time since the run began. A resumed run carries on from its last commit.
   [[nodiscard]] virtual std::chrono::nanoseconds elapsed() const = 0;
   /// The rank of the node that runs this instance.
   [[nodiscard]] virtual int node() const = 0;

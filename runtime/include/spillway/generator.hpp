@@ -9,11 +9,16 @@
 
 namespace spillway {
 
+namespace detail {
+struct generator_access;
+}
+
 /// `co_yield next_step{}` ends a step without emitting, so that other stages get their turn.
 struct next_step {};
 
 /// `co_yield wait_until{time}` sleeps, holding no core, until `context::elapsed` reaches `time`.
-/// What a source emits afterwards counts as due at `time`, however late it is resumed.
+/// What a source emits afterwards counts as due at `time`, however late it is resumed. See also
+/// `context::waker`.
 struct wait_until {
   std::chrono::nanoseconds time;
 };
@@ -58,7 +63,7 @@ class generator {
   }
 
  private:
-  friend class stage_instance;
+  friend struct detail::generator_access;
   using handle = std::coroutine_handle<promise_type>;
   explicit generator(handle coroutine) : coroutine_(coroutine) {}
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <source_location>
 #include <spillway/detail/stage_type.hpp>
 #include <spillway/options.hpp>
@@ -43,6 +44,17 @@ class stage_ref {
   stage_ref share(double fraction);
   stage_ref deadline(std::chrono::nanoseconds limit);
   stage_ref batch(std::size_t tasks);
+  /// Waits for `least` tasks, until the end of the input or for as long as `wait` says.
+  stage_ref batch(std::size_t least, std::size_t most,
+                  std::optional<std::chrono::nanoseconds> wait = {});
+  stage_ref key(std::string_view field);
+  stage_ref ordered(bool in_source_order = true);
+  stage_ref concurrency(std::size_t tasks);
+  stage_ref when_full(std::string_view action);
+  stage_ref retries(std::size_t tries);
+  stage_ref on_failure(std::string_view action);
+  stage_ref isolation(std::string_view kind);
+  stage_ref timeout(std::chrono::nanoseconds limit);
   stage_ref queue(std::size_t tasks);
   stage_ref queue_bytes(std::size_t bytes);
   stage_ref width(double cores);

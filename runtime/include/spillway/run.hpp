@@ -17,6 +17,8 @@ struct run_options {
   int cores = 0;
   /// What stages may allocate on each device. The default is all of it but some headroom.
   std::size_t memory_bytes = 0;
+  /// Carry on from what the run in `out` committed.
+  bool resume = false;
 };
 
 /// Runs the pipeline on one node inside this process, and returns its report. Throws

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <spillway/completion.hpp>
 #include <spillway/context.hpp>
 #include <spillway/error.hpp>
 #include <spillway/generator.hpp>

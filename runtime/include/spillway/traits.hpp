@@ -21,6 +21,9 @@ struct stage_traits {
   std::size_t batch = 1;
   /// The kinds of device that it can run on: "gpu", "cpu" or both.
   std::vector<std::string> devices = {"cpu"};
+  /// A source that cannot give its tasks again, such as a camera or a socket. After a recovery it
+  /// starts afresh.
+  bool live = false;
 };
 
 }  // namespace spillway

@@ -6,6 +6,7 @@
 #include <spillway/context.hpp>
 #include <spillway/generator.hpp>
 #include <spillway/traits.hpp>
+#include <string>
 #include <type_traits>
 
 namespace spillway {
@@ -23,7 +24,11 @@ class any_stage {
   virtual generator produce(context& ctx) = 0;
   /// The inputs outlive the generator.
   virtual generator step(const batch& inputs, context& ctx) = 0;
+  /// The name outlives the generator.
+  virtual generator on_timer(const std::string& name, context& ctx) = 0;
   virtual generator finish(context& ctx) = 0;
+  virtual task save(context& ctx) = 0;
+  virtual void restore(const task& state, context& ctx) = 0;
 };
 
 /// What can be known of a stage without making one.
@@ -33,6 +38,11 @@ struct stage_kind {
   bool is_stateful = false;
   bool takes_batches = false;
   bool takes_input = false;
+  bool has_timers = false;
+  /// Its `finish` returns tasks, or takes the context.
+  bool may_emit_at_finish = false;
+  /// It has members, and its `step` is not const.
+  bool may_remember = false;
 };
 
 template <class T, class... Arguments>
@@ -46,7 +56,16 @@ concept produces = requires(T& stage, context& ctx) { stage.produce(ctx); } ||
                    requires(T& stage) { stage.produce(); };
 
 template <class T>
-concept saves = requires(T& stage) { stage.save(); };
+concept saves =
+    requires(T& stage, context& ctx) { stage.save(ctx); } || requires(T& stage) { stage.save(); };
+
+template <class T>
+concept restores = requires(T& stage, const task& state, context& ctx) {
+  stage.restore(state, ctx);
+} || requires(T& stage, const task& state) { stage.restore(state); };
+
+template <class T, class... Arguments>
+concept times = requires(T& stage, Arguments&&... arguments) { stage.on_timer(arguments...); };
 
 /// Gives a callable the names that a class would have.
 template <class Function>
@@ -59,6 +78,15 @@ struct function_stage {
     return function(input, ctx...);
   }
 };
+
+/// A step cannot change the stage's members.
+template <class T>
+inline constexpr bool steps_as_const = steps_on<const T, task> || steps_on<const T, batch>;
+
+template <class Function>
+inline constexpr bool steps_as_const<function_stage<Function>> =
+    steps_on<function_stage<const Function>, task> ||
+    steps_on<function_stage<const Function>, batch>;
 
 template <class Function>
 struct function_source {
@@ -96,9 +124,8 @@ class stage_adapter final : public any_stage {
   static_assert(produces<T> || steps_on<T, task> || steps_on<T, batch>,
                 "a stage needs step(task), step(batch) or, as a source, produce(); each may take a "
                 "context& last, and the input by value or by const reference");
-  static_assert(
-      saves<T> == requires(T& stage, const task& state) { stage.restore(state); },
-      "a stateful stage needs both `task save()` and `void restore(const task&)`");
+  static_assert(saves<T> == restores<T>,
+                "a stateful stage needs both `task save()` and `void restore(const task&)`");
 
  public:
   template <class... Arguments>
@@ -110,6 +137,12 @@ class stage_adapter final : public any_stage {
       result.takes_batches = steps_on<T, batch>;
     }
     result.takes_input = steps_on<T, task> || result.takes_batches;
+    result.has_timers = times<T> || times<T, context&> || times<T, const std::string&> ||
+                        times<T, const std::string&, context&>;
+    result.may_emit_at_finish = requires(T& stage, context& ctx) {
+      stage.finish(ctx);
+    } || requires(T& stage) { requires !std::is_void_v<decltype(stage.finish())>; };
+    result.may_remember = result.takes_input && !std::is_empty_v<T> && !steps_as_const<T>;
     if constexpr (requires { T::traits; }) {
       result.traits = T::traits;
     }
@@ -141,6 +174,38 @@ class stage_adapter final : public any_stage {
       return step_on(inputs, ctx);
     } else {
       return {};
+    }
+  }
+
+  generator on_timer(const std::string& name, context& ctx) override {
+    if constexpr (times<T, const std::string&, context&>) {
+      return emit_result(ctx, [&] { return stage_.on_timer(name, ctx); });
+    } else if constexpr (times<T, const std::string&>) {
+      return emit_result(ctx, [&] { return stage_.on_timer(name); });
+    } else if constexpr (times<T, context&>) {
+      return emit_result(ctx, [&] { return stage_.on_timer(ctx); });
+    } else if constexpr (requires { &T::on_timer; }) {
+      return emit_result(ctx, [&] { return stage_.on_timer(); });
+    } else {
+      return {};
+    }
+  }
+
+  task save(context& ctx) override {
+    if constexpr (requires { stage_.save(ctx); }) {
+      return stage_.save(ctx);
+    } else if constexpr (saves<T>) {
+      return stage_.save();
+    } else {
+      return {};
+    }
+  }
+
+  void restore(const task& state, context& ctx) override {
+    if constexpr (requires { stage_.restore(state, ctx); }) {
+      stage_.restore(state, ctx);
+    } else if constexpr (restores<T>) {
+      stage_.restore(state);
     }
   }
 

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <spillway/task.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/pipeline/plan.hpp"
+
+// What a run commits, and what it starts from again.
+namespace spillway {
+
+/// A task of a followed output.
+struct versioned_task {
+  /// 0 before the first.
+  std::uint64_t version = 0;
+  task value;
+};
+
+/// One instance of a stateful stage.
+struct saved_instance {
+  /// Its key as JSON text, or the number of its replica. Empty if the stage has just the one.
+  std::string name;
+  /// What `save` returned. Unset for a key that has tasks waiting and no instance yet.
+  std::optional<task> state;
+  /// When each is due, by name.
+  std::map<std::string, run_time> timers = {};
+  /// A part-filled batch. These tasks keep their ids, indexes, senders and due times.
+  std::vector<task> waiting = {};
+
+  /// It has retired or finished, and takes the place of what was saved under its name.
+  [[nodiscard]] bool is_gone() const { return !state && waiting.empty(); }
+};
+
+struct saved_stage {
+  stage_id stage = 0;
+  /// It has ended on every node, and is not started again.
+  bool finished = false;
+  /// For a source: how many tasks it has emitted, all of which are complete.
+  std::uint64_t position = 0;
+  /// In a commit, only those that have changed since the last.
+  std::vector<saved_instance> instances = {};
+  /// The latest task of each followed output, by its position among the stage's outputs. In a
+  /// commit, only those that have changed since the last.
+  std::map<std::size_t, versioned_task> published = {};
+};
+
+/// A task that used up its tries under `on_failure = "skip"`.
+struct skipped_task {
+  stage_id stage = 0;
+  std::string id;
+  std::uint64_t index = 0;
+  std::string cause;
+};
+
+/// The highest version that anything has seen, by stage and output.
+using version_marks = std::map<std::pair<stage_id, std::size_t>, std::uint64_t>;
+
+/// An epoch of one part of the pipeline, complete. It is recorded whole or not at all.
+struct commit {
+  /// As `planned_stage::part`.
+  stage_id part = 0;
+  run_time time{};
+  /// Every stage of the part.
+  std::vector<saved_stage> stages = {};
+  /// Since the part's last commit.
+  std::vector<skipped_task> skipped = {};
+  /// Of any part. Versions start above these after a recovery.
+  version_marks versions = {};
+};
+
+/// A try of a task that ended with its process, in a way that only a recovery could mend.
+struct strike {
+  stage_id stage = 0;
+  std::string task_id;
+  std::string cause;
+  /// Other tasks were in the same step, and any of them may be to blame.
+  bool in_company = false;
+};
+
+/// All the commits so far, merged: what every node starts from.
+struct restore_point {
+  /// How many times nodes have been started for this run folder before. It keeps apart the ids
+  /// that no replay would give again.
+  std::uint64_t generation = 0;
+  /// Where the run's clock starts.
+  run_time time{};
+  /// By stage. Empty if nothing has been committed.
+  std::vector<saved_stage> stages = {};
+  version_marks versions = {};
+  /// Of this invocation.
+  std::vector<strike> strikes = {};
+};
+
+}  // namespace spillway
