@@ -1,9 +1,7 @@
 #include "deploy/node_main.hpp"
 
-#include <sched.h>
 #include <sys/prctl.h>
 
-#include <algorithm>
 #include <array>
 #include <csignal>
 #include <cstdio>
@@ -31,17 +29,6 @@ void die_with(pid_t launcher) {
   if (getppid() != launcher) {
     end_process_group();
   }
-}
-
-/// Threads started afterwards inherit this.
-void confine_to(const std::vector<int>& cores) {
-  const int count = std::ranges::max(cores) + 1;
-  std::vector<cpu_set_t> set(count / CPU_SETSIZE + 1);
-  const std::size_t bytes = set.size() * sizeof(cpu_set_t);
-  for (const int core : cores) {
-    CPU_SET_S(core, bytes, set.data());
-  }
-  checked(sched_setaffinity(0, bytes, set.data()), "keep to the node's cores");
 }
 
 /// Skips exit handlers and static destructors, which belong to the process that was forked.
@@ -129,7 +116,7 @@ void node_main(const plan& planned, const node_settings& settings, const run_fol
 
   std::optional<hosted_node> hosted;
   try {
-    confine_to(settings.cores);
+    gpu::pin_thread(pthread_self(), settings.cores);  // Later threads inherit this.
     hosted.emplace(planned, settings, channel).run();
     leave(0);
   } catch (const std::exception& error) {

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstdint>
 #include <ctime>
 
@@ -28,12 +29,12 @@ void name_thread(const std::string& name) {
 }
 
 void pin_thread(pthread_t thread, std::span<const int> cores) {
-  cpu_set_t set;
-  CPU_ZERO(&set);
+  constexpr std::size_t most_cores_in_linux = 8192;
+  std::array<cpu_set_t, most_cores_in_linux / CPU_SETSIZE> set{};
   for (const int core : cores) {
-    CPU_SET(core, &set);
+    CPU_SET_S(core, sizeof set, set.data());
   }
-  pthread_setaffinity_np(thread, sizeof set, &set);
+  pthread_setaffinity_np(thread, sizeof set, set.data());
 }
 
 void prefer_quick_wakeups() {
