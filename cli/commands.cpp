@@ -13,7 +13,7 @@ namespace spillway::cli {
 namespace {
 
 deploy::core_assignment assign_cores(const run_flags& flags) {
-  return deploy::assign_cores(gpu::host_device().partitions, flags.nodes, flags.cores);
+  return deploy::assign_cores(gpu::host_device(), flags.nodes, flags.cores);
 }
 
 plan plan_for(const pipeline& stages, const deploy::core_assignment& cores,

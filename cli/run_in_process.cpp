@@ -31,7 +31,7 @@ json run_node(const plan& planned, const node_settings& settings) {
 }  // namespace
 
 json run(const pipeline& stages, const run_options& settings) {
-  const auto cores = deploy::assign_cores(gpu::host_device().partitions, 1, settings.cores);
+  const auto cores = deploy::assign_cores(gpu::host_device(), 1, settings.cores);
   cluster_shape cluster = cores.shape();
   cluster.memory_cap_bytes = settings.memory_bytes;
   const plan planned = make_plan(stages, cluster, {}, deploy::deal_gpus);

@@ -12,7 +12,7 @@ cluster_shape core_assignment::shape() const {
   for (const std::vector<int>& cores : by_rank) {
     cluster.cores.push_back(static_cast<int>(cores.size()));
   }
-  cluster.host_memory_bytes = gpu::host_device().memory_bytes / by_rank.size();
+  cluster.host_memory_bytes = host_memory_bytes / by_rank.size();
   return cluster;
 }
 
@@ -31,7 +31,7 @@ void deal_gpus(cluster_shape& cluster) {
   }
 }
 
-core_assignment assign_cores(const std::vector<int>& available, int nodes, int cores_per_node) {
+core_assignment assign_cores(const gpu::device& host, int nodes, int cores_per_node) {
   if (nodes < 1 || nodes > max_local_nodes) {
     throw pipeline_error(fmt::format("a host runs 1 to {} nodes, not {}", max_local_nodes, nodes));
   }
@@ -39,8 +39,9 @@ core_assignment assign_cores(const std::vector<int>& available, int nodes, int c
     throw pipeline_error(
         fmt::format("a node has 1 to {} cores, not {}", max_cores_per_node, cores_per_node));
   }
+  const std::vector<int>& available = host.partitions;
   const auto present = static_cast<int>(available.size());
-  core_assignment assigned;
+  core_assignment assigned{.host_memory_bytes = host.memory_bytes};
   int dealt = 0;
   for (int rank = 0; rank < nodes; ++rank) {
     const int fair_part = std::max(1, present / nodes + (rank < present % nodes ? 1 : 0));

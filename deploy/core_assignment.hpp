@@ -19,6 +19,7 @@ struct core_assignment {
   int distinct = 0;
   /// For the user, if there were too few.
   std::optional<std::string> warning;
+  std::size_t host_memory_bytes = 0;
 
   /// With the host's memory, and no GPUs.
   [[nodiscard]] cluster_shape shape() const;
@@ -27,8 +28,8 @@ struct core_assignment {
 /// Gives each of this host's GPUs to one node, lower ranks first.
 void deal_gpus(cluster_shape& cluster);
 
-/// Deals `available` out in order, and starts again when they run out. With a `cores_per_node` of
-/// 0 they are divided. Throws pipeline_error if a count is beyond its limit.
-core_assignment assign_cores(const std::vector<int>& available, int nodes, int cores_per_node);
+/// Deals the host's cores out in order, and starts again when they run out. With a `cores_per_node`
+/// of 0 they are divided. Throws pipeline_error if a count is beyond its limit.
+core_assignment assign_cores(const gpu::device& host, int nodes, int cores_per_node);
 
 }  // namespace spillway::deploy

@@ -182,11 +182,11 @@ TEST_F(usage, run_works_inside_the_calling_process) {
 }
 
 TEST(core_assignment, divides_the_cores_and_shares_them_only_where_too_few) {
-  const auto divided = deploy::assign_cores({4, 5, 6, 7, 9}, 2, 0);
+  const auto divided = deploy::assign_cores({.partitions = {4, 5, 6, 7, 9}}, 2, 0);
   EXPECT_THAT(divided.by_rank, ElementsAre(ElementsAre(4, 5, 6), ElementsAre(7, 9)));
   EXPECT_FALSE(divided.warning);
-  EXPECT_EQ(deploy::assign_cores({4, 5, 6}, 2, 1).distinct, 2);
-  const auto shared = deploy::assign_cores({4, 5}, 3, 0);
+  EXPECT_EQ(deploy::assign_cores({.partitions = {4, 5, 6}}, 2, 1).distinct, 2);
+  const auto shared = deploy::assign_cores({.partitions = {4, 5}}, 3, 0);
   EXPECT_THAT(shared.by_rank, ElementsAre(ElementsAre(4), ElementsAre(5), ElementsAre(4)));
   EXPECT_EQ(shared.distinct, 2);
   EXPECT_TRUE(shared.warning);
