@@ -1,6 +1,5 @@
 #include "gpu/survey.hpp"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
@@ -11,11 +10,11 @@
 #include <array>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <mutex>
 #include <thread>
 
 #include "gpu/backend.hpp"
+#include "gpu/library_folder.hpp"
 #include "gpu/survey_text.hpp"
 
 namespace spillway::gpu {
@@ -27,12 +26,6 @@ using clock = std::chrono::steady_clock;
 constexpr const char* queues_variable = "CUDA_DEVICE_MAX_CONNECTIONS";
 /// Without persistence mode, the driver takes some seconds to start on each GPU.
 constexpr auto survey_limit = 60s;
-
-std::filesystem::path beside_libspillway(const char* name) {
-  Dl_info library{};
-  dladdr(queues_variable, &library);
-  return std::filesystem::path(library.dli_fname).replace_filename(name);
-}
 
 /// False if `from` is still open at the deadline.
 bool read_to_end(int from, clock::time_point deadline, std::string& text) {
@@ -75,11 +68,11 @@ std::string survey_settings() {
 
 std::string backend_module() {
   const char* const chosen = std::getenv(backend_variable);
-  return chosen != nullptr && *chosen != '\0' ? chosen : beside_libspillway("libspillway_cuda.so");
+  return chosen != nullptr && *chosen != '\0' ? chosen : library_folder() / "libspillway_cuda.so";
 }
 
 gpu_survey survey_in_helper(std::chrono::milliseconds limit) {
-  std::string program = beside_libspillway("spillway-gpu-survey");
+  std::string program = library_folder() / "spillway-gpu-survey";
   std::string module = backend_module();
   const auto cannot_start = [&](int cause) {
     return gpu_survey{.why_none = fmt::format("cannot run {}: {}", program, std::strerror(cause))};

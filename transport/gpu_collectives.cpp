@@ -3,17 +3,15 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <filesystem>
+
+#include "gpu/library_folder.hpp"
 
 namespace spillway::transport {
 
 nccl_entry load_nccl() {
   // NCCL would otherwise listen on a public interface.
   setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
-  Dl_info library{};
-  dladdr(reinterpret_cast<void*>(&load_nccl), &library);
-  const auto path =
-      std::filesystem::path(library.dli_fname).replace_filename("libspillway_nccl.so");
+  const auto path = gpu::library_folder() / "libspillway_nccl.so";
   void* const module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   return module != nullptr ? reinterpret_cast<nccl_entry>(dlsym(module, "spillway_join_nccl"))
                            : nullptr;

@@ -7,6 +7,7 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "gpu/library_folder.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/stages/built_in.hpp"
 
@@ -16,12 +17,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* entry_point = "spillway_plugin_1";
-
-fs::path own_library_folder() {
-  Dl_info library{};
-  dladdr(entry_point, &library);
-  return fs::absolute(library.dli_fname).parent_path();
-}
 
 std::vector<fs::path> candidates_for(const setting_reader& entry) {
   const std::string name = entry.text();
@@ -37,7 +32,7 @@ std::vector<fs::path> candidates_for(const setting_reader& entry) {
       candidates.push_back(fs::absolute(folder) / file);
     }
   }
-  candidates.push_back(own_library_folder() / "spillway" / file);
+  candidates.push_back(gpu::library_folder() / "spillway" / file);
   return candidates;
 }
 
