@@ -6,6 +6,7 @@
 
 #include "runtime/flow/flow_message.hpp"
 #include "runtime/observation/node_progress.hpp"
+#include "runtime/recovery/checkpoint.hpp"
 #include "transport/collective_piece.hpp"
 
 namespace spillway {
@@ -18,16 +19,33 @@ struct begin_run {
   std::chrono::system_clock::time_point origin;
 };
 
-/// To the coordinator, at intervals and on finishing. It is also the node's heartbeat.
+/// To the coordinator, at intervals and on finishing.
 struct node_update {
   node_progress progress;
   /// The answer to `end_run`.
   bool last = false;
 };
 
-/// To the coordinator: the run cannot complete.
+/// To the coordinator: these nodes cannot complete the run.
 struct node_failure {
   std::string cause;
+  /// New processes that start from the last commit may get past it.
+  bool mendable = false;
+  /// The tries that it ended, if it is mendable.
+  std::vector<strike> strikes = {};
+};
+
+/// To the coordinator: the sender no longer hears from `peer`.
+struct broken_link {
+  int peer = 0;
+  /// A whole sentence, without its full stop.
+  std::string cause;
+};
+
+/// To a peer that has been sent nothing else for a while, and ahead of a large message.
+struct heartbeat {
+  /// The size of that message, behind which later heartbeats must wait.
+  std::uint64_t bytes_following = 0;
 };
 
 /// From the coordinator: end the sources, and complete what they have emitted.
@@ -36,8 +54,8 @@ struct drain_run {};
 /// From the coordinator: stop, and send a last update.
 struct end_run {};
 
-using control_message =
-    std::variant<node_ready, begin_run, node_update, node_failure, drain_run, end_run>;
+using control_message = std::variant<node_ready, begin_run, node_update, node_failure, drain_run,
+                                     end_run, broken_link, heartbeat>;
 using peer_message = std::variant<flow_message, control_message, transport::collective_piece>;
 
 }  // namespace spillway

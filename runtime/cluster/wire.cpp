@@ -81,7 +81,24 @@ class encoder {
     to.setBeginRun(duration(from.origin.time_since_epoch()).count());
   }
   void write(schema::PeerMessage::Builder to, const node_failure& from) {
-    to.setNodeFailure(text(from.cause));
+    auto failure = to.initNodeFailure();
+    failure.setCause(text(from.cause));
+    failure.setMendable(from.mendable);
+    write_all(failure.initStrikes(from.strikes.size()), from.strikes);
+  }
+  void write(schema::Strike::Builder to, const strike& from) {
+    to.setStage(from.stage);
+    to.setTaskId(text(from.task_id));
+    to.setCause(text(from.cause));
+    to.setInCompany(from.in_company);
+  }
+  void write(schema::PeerMessage::Builder to, const broken_link& from) {
+    auto link = to.initBrokenLink();
+    link.setPeer(from.peer);
+    link.setCause(text(from.cause));
+  }
+  void write(schema::PeerMessage::Builder to, heartbeat from) {
+    to.setHeartbeat(from.bytes_following);
   }
   void write(schema::PeerMessage::Builder to, const node_update& from) {
     auto update = to.initNodeUpdate();
@@ -255,7 +272,11 @@ class decoder {
         return node_update{.progress = read(from.getNodeUpdate().getProgress()),
                            .last = from.getNodeUpdate().getLast()};
       case schema::PeerMessage::NODE_FAILURE:
-        return node_failure{read(from.getNodeFailure())};
+        return read(from.getNodeFailure());
+      case schema::PeerMessage::BROKEN_LINK:
+        return read(from.getBrokenLink());
+      case schema::PeerMessage::HEARTBEAT:
+        return heartbeat{from.getHeartbeat()};
       case schema::PeerMessage::DRAIN_RUN:
         return drain_run{};
       case schema::PeerMessage::END_RUN:
@@ -296,6 +317,26 @@ class decoder {
   }
 
   static std::string read(capnp::Text::Reader from) { return {from.begin(), from.size()}; }
+
+  [[nodiscard]] node_failure read(schema::NodeFailure::Reader from) const {
+    return {.cause = read(from.getCause()),
+            .mendable = from.getMendable(),
+            .strikes = read_all<strike>(from.getStrikes())};
+  }
+
+  [[nodiscard]] strike read(schema::Strike::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .task_id = read(from.getTaskId()),
+            .cause = read(from.getCause()),
+            .in_company = from.getInCompany()};
+  }
+
+  [[nodiscard]] broken_link read(schema::BrokenLink::Reader from) const {
+    if (from.getPeer() >= plan_.cluster.cores.size()) {
+      throw std::runtime_error(fmt::format("the run has no node {}", from.getPeer()));
+    }
+    return {.peer = static_cast<int>(from.getPeer()), .cause = read(from.getCause())};
+  }
 
   [[nodiscard]] node_progress read(schema::NodeProgress::Reader from) const {
     if (const auto count = from.getStages().size(); count != 0 && count != plan_.stages.size()) {

@@ -312,6 +312,8 @@ void node_actors::engine_ended(const std::optional<std::string>& failure) {
   }
 }
 
+void node_actors::fail(node_failure failure) { cast_->tell_coordinator(std::move(failure)); }
+
 void node_actors::drain() { caf::anon_send(cast_->leader, drain_atom::value); }
 
 void node_actors::lose(int rank, const std::string& cause) {

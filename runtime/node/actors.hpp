@@ -45,6 +45,8 @@ class node_actors {
 
   void engine_became_active();
   void engine_ended(const std::optional<std::string>& failure);
+  /// Ends these nodes' run. If the failure is mendable, new ones carry on from the last commit.
+  void fail(node_failure failure);
 
   /// For rank 0.
   void drain();

@@ -141,6 +141,11 @@ TEST_F(wire, control_messages_keep_every_member) {
   const auto origin = std::chrono::system_clock::now();
   EXPECT_EQ(round_trip(begin_run{origin}).origin, origin);
   EXPECT_EQ(round_trip(node_failure{"caf\xe9\0!"s}).cause, "caf\xe9\0!"s);
+  const node_failure crash = round_trip(node_failure{"crash", true, {{1, "a.7", "SIGSEGV", true}}});
+  EXPECT_TRUE(crash.mendable);
+  EXPECT_THAT(crash.strikes, testing::ElementsAre(testing::FieldsAre(1, "a.7", "SIGSEGV", true)));
+  EXPECT_THAT(round_trip(broken_link{0, "silent"}), testing::FieldsAre(0, "silent"));
+  EXPECT_EQ(round_trip(heartbeat{1ULL << 40}).bytes_following, 1ULL << 40);
 
   const stage_progress stage{.completed = 1,
                              .failed = 2,

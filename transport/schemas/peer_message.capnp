@@ -11,11 +11,31 @@ struct PeerMessage {
     nodeReady @1 :Void;
     beginRun @2 :Int64;  # The origin, since 1970.
     nodeUpdate @3 :NodeUpdate;
-    nodeFailure @4 :Text;
+    nodeFailure @4 :NodeFailure;
     drainRun @5 :Void;
     endRun @6 :Void;
     collectivePiece @7 :CollectivePiece;
+    brokenLink @8 :BrokenLink;
+    heartbeat @9 :UInt64;  # The bytes following.
   }
+}
+
+struct Strike {
+  stage @0 :UInt32;
+  taskId @1 :Text;
+  cause @2 :Text;
+  inCompany @3 :Bool;
+}
+
+struct NodeFailure {
+  cause @0 :Text;
+  mendable @1 :Bool;
+  strikes @2 :List(Strike);
+}
+
+struct BrokenLink {
+  peer @0 :UInt32;
+  cause @1 :Text;
 }
 
 struct Tensor {
