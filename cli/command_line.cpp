@@ -9,6 +9,7 @@
 #include "cli/commands.hpp"
 #include "cli/terminal_text.hpp"
 #include "deploy/core_assignment.hpp"
+#include "runtime/host/limits.hpp"
 
 namespace spillway {
 namespace cli {
@@ -75,7 +76,7 @@ int parse_and(CLI::App& app, int argc, const char* const* argv, const std::funct
     print_error(error.what());
     return exit_refused;
   } catch (const std::exception& error) {
-    print_error(error.what());
+    print_error(explain(error));
     return exit_failed;
   }
 }

@@ -2,11 +2,14 @@
 
 #include <fcntl.h>
 
+#include <csignal>
+
 #include "cli/run_display.hpp"
 #include "cli/terminal_text.hpp"
 #include "deploy/descriptor.hpp"
 #include "deploy/local_launcher.hpp"
 #include "gpu/device.hpp"
+#include "runtime/host/limits.hpp"
 #include "runtime/pipeline/setting_reader.hpp"
 
 namespace spillway::cli {
@@ -44,6 +47,9 @@ int print_result(std::string_view text) {
 
 int run_pipeline(const pipeline& stages, const run_flags& flags) {
   fill_closed_streams();
+  raise_descriptor_limit();
+  // A write past `ulimit -f` then fails with an error that names the file.
+  std::signal(SIGXFSZ, SIG_IGN);
   const deploy::core_assignment cores = assign_cores(flags);
   const plan planned = plan_for(stages, cores, flags);
   const deploy::run_folder folder(flags.out);

@@ -7,6 +7,7 @@
 #include "deploy/core_assignment.hpp"
 #include "deploy/descriptor.hpp"
 #include "gpu/device.hpp"
+#include "runtime/host/limits.hpp"
 #include "runtime/observation/report.hpp"
 #include "runtime/pipeline/planner.hpp"
 
@@ -41,7 +42,7 @@ in_process_run::in_process_run(const pipeline& stages, const run_options& settin
     node_->start({node_->address()});
   } catch (const std::exception& error) {
     node_.reset();
-    start_failure_ = error.what();
+    start_failure_ = explain(error);
   }
 }
 
@@ -59,7 +60,7 @@ json in_process_run::wait(const std::function<void(const json&)>& on_end) {
   try {
     folder_->write_report(report);
   } catch (const std::system_error& error) {
-    throw run_error(report.value("error", error.what()));
+    throw run_error(report.value("error", explain(error)));
   }
   if (report.at("status") == "failed") {
     throw run_error(report.at("error").get<std::string>());

@@ -10,6 +10,7 @@
 #include "deploy/node_main.hpp"
 #include "deploy/node_process.hpp"
 #include "deploy/signal_watch.hpp"
+#include "runtime/host/limits.hpp"
 #include "runtime/observation/report.hpp"
 
 namespace spillway::deploy {
@@ -55,7 +56,7 @@ class local_launcher {
         enforce_limits();
       }
     } catch (const std::exception& error) {
-      stop(error.what());
+      stop(explain(error));
     }
     for (member& node : nodes_) {
       node.relay_output(observer_);
@@ -260,8 +261,8 @@ class local_launcher {
       folder_.write_report(report_);
     } catch (const std::exception& error) {
       mark_failed(has_failed_report()
-                      ? fmt::format("{}\n{}", report_.value("error", ""), error.what())
-                      : error.what());
+                      ? fmt::format("{}\n{}", report_.value("error", ""), explain(error))
+                      : explain(error));
     }
     observer_.concluded(report_, folder_.path());
     const bool interrupted = stopped_by_signal_ || report_.at("status") == "interrupted";

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "gpu/host/thread_tuning.hpp"
+#include "runtime/host/limits.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -120,7 +121,7 @@ void node_main(const plan& planned, const node_settings& settings, const run_fol
     hosted.emplace(planned, settings, channel).run();
     leave(0);
   } catch (const std::exception& error) {
-    channel.send(control_kind::error, error.what());
+    channel.send(control_kind::error, explain(error));
   } catch (...) {
     channel.send(control_kind::error, "an exception of an unknown type");
   }

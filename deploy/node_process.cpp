@@ -1,13 +1,11 @@
 #include "deploy/node_process.hpp"
 
 #include <fcntl.h>
-#include <fmt/format.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #include <csignal>
 #include <cstdio>
-#include <cstring>
 #include <iostream>
 
 namespace spillway::deploy {
@@ -15,15 +13,6 @@ namespace {
 
 /// What a pipe holds, and the length at which a line is broken.
 constexpr std::size_t chunk_bytes = std::size_t{64} << 10;
-
-std::string describe(const siginfo_t& end) {
-  if (end.si_code == CLD_EXITED) {
-    return fmt::format("exited with status {}", end.si_status);
-  }
-  const char* const name = sigabbrev_np(end.si_status);
-  return name == nullptr ? fmt::format("was killed by signal {}", end.si_status)
-                         : fmt::format("was killed by signal {} (SIG{})", end.si_status, name);
-}
 
 }  // namespace
 
@@ -120,7 +109,8 @@ std::optional<node_process::ending> node_process::reap() {
     return std::nullopt;
   }
   kill();
-  return ending{end.si_code == CLD_EXITED && end.si_status == 0, describe(end)};
+  const bool exited = end.si_code == CLD_EXITED;
+  return ending{exited && end.si_status == 0, describe({exited, end.si_status}, oom_kills_before_)};
 }
 
 void node_process::kill() {

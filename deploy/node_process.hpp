@@ -12,6 +12,7 @@
 #include "deploy/control_channel.hpp"
 #include "deploy/launch_observer.hpp"
 #include "deploy/run_folder.hpp"
+#include "runtime/host/limits.hpp"
 
 namespace spillway::deploy {
 
@@ -60,6 +61,7 @@ class node_process {
   int rank_;
   const run_folder& folder_;
   pid_t pid_ = 0;
+  std::uint64_t oom_kills_before_ = count_oom_kills();
   descriptor log_;
   std::optional<control_channel> channel_;
   std::array<output, 2> outputs_{{{output_stream::out}, {output_stream::error}}};

@@ -7,6 +7,7 @@
 #include <spillway/error.hpp>
 
 #include "deploy/descriptor.hpp"
+#include "runtime/host/limits.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -49,9 +50,10 @@ run_folder::run_folder(const fs::path& wanted) {
     }
     path_ = fs::canonical(path_);
   } catch (const fs::filesystem_error& error) {
-    throw pipeline_error(fmt::format("cannot make the run folder {}: {}. Name another with --out.",
-                                     wanted.empty() ? "under ./runs" : wanted.string(),
-                                     error.code().message()));
+    const std::string advice = advice_on(error.code().value());
+    throw pipeline_error(fmt::format(
+        "cannot make the run folder {}: {}{}", wanted.empty() ? "under ./runs" : wanted.string(),
+        error.code().message(), advice.empty() ? ". Name another with --out." : advice));
   }
 }
 

@@ -1,4 +1,4 @@
-#include "deploy/descriptor.hpp"
+#include "runtime/host/descriptor.hpp"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -7,7 +7,7 @@
 #include <string>
 #include <system_error>
 
-namespace spillway::deploy {
+namespace spillway {
 
 pipe_ends make_pipe() {
   std::array<int, 2> ends{};
@@ -37,4 +37,4 @@ bool write_all(int to, std::string_view bytes) {
   return true;
 }
 
-}  // namespace spillway::deploy
+}  // namespace spillway
