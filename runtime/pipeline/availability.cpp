@@ -19,7 +19,6 @@ struct unavailable {
 constexpr auto unavailable_settings = std::to_array<unavailable>({
     {"policy_with", form::not_empty},
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
-    {"uses", form::text, "rows", "Write the source as a plug-in."},
     {"isolation"},
     {"timeout"},
 

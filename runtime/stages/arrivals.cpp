@@ -34,17 +34,17 @@ class arrivals {
     read_trace_options(with);
   }
 
-  generator produce(context& ctx) const {
-    if (!trace_.empty() && due_time(0) > std::chrono::minutes(1)) {
+  generator produce(context& ctx) {
+    if (next_ == 0 && !trace_.empty() && due_time(0) > std::chrono::minutes(1)) {
       ctx.log(
           fmt::format("the first arrival is due after {:.0f} s, since the trace's numbers are read "
                       "as seconds from the start of the run",
                       to_seconds(due_time(0))));
     }
     const bool is_paced = rate_ || !trace_.empty();
-    for (std::size_t index = 0; index < count_; ++index) {
+    while (next_ < count_) {
       if (is_paced) {
-        const wait_until due{due_time(index)};
+        const wait_until due{due_time(next_)};
         if (due.time >= end_) {
           break;
         }
@@ -52,9 +52,14 @@ class arrivals {
       } else if (end_ != never && ctx.elapsed() >= end_) {
         break;
       }
-      co_yield next_task();
+      task next = next_task();
+      ++next_;
+      co_yield std::move(next);
     }
   }
+
+  [[nodiscard]] task save() const { return task().set_field("emitted", next_); }
+  void restore(const task& state) { next_ = state.field("emitted"); }
 
  private:
   void read_trace_options(const options& with) {
@@ -99,6 +104,7 @@ class arrivals {
   run_time end_ = never;
   std::vector<duration> trace_;
   double speed_ = 1;
+  std::size_t next_ = 0;
 };
 
 }  // namespace

@@ -11,5 +11,6 @@ void add_arrivals(registry& stages);
 void add_burn(registry& stages);
 void add_files(registry& stages);
 void add_jsonl(registry& stages);
+void add_rows(registry& stages);
 
 }  // namespace spillway

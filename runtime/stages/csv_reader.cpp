@@ -4,18 +4,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <deque>
 #include <stdexcept>
 #include <utility>
+
+#include "runtime/pipeline/suggestion.hpp"
 
 namespace spillway {
 
 /// Turns blocks of text into rows, with libcsv.
 class csv_tokenizer {
  public:
-  explicit csv_tokenizer(char separator) {
+  explicit csv_tokenizer(char separator, std::size_t rows_before = 0) : rows_ended_(rows_before) {
     csv_init(&parser_, CSV_REPALL_NL);
     csv_set_delim(&parser_, separator);
     csv_set_blk_size(&parser_, 65536);
@@ -54,6 +54,7 @@ class csv_tokenizer {
       return;
     }
     csv_row row{++self.rows_ended_, std::exchange(self.cells_, {})};
+    self.cells_.reserve(row.cells.size());
     if (!std::ranges::all_of(row.cells, &std::string::empty)) {
       self.rows.push_back(std::move(row));
     }
@@ -61,14 +62,11 @@ class csv_tokenizer {
 
   csv_parser parser_{};
   std::vector<std::string> cells_;
-  std::size_t rows_ended_ = 0;
+  std::size_t rows_ended_;
   int last_terminator_ = 0;
 };
 
 namespace {
-
-constexpr std::size_t block_bytes = 65536;
-constexpr std::size_t max_row_mebibytes = 16;
 
 /// The longest run of rows that `separator` splits into equally many cells.
 std::size_t even_rows(std::string_view sample, char separator) {
@@ -100,58 +98,66 @@ char separator_of(std::string_view sample) {
 
 }  // namespace
 
-csv_reader::csv_reader(std::filesystem::path file)
-    : file_(std::move(file)), stream_(file_, std::ios::binary) {
-  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
-  std::string first = read_block();
-  if (first.starts_with(byte_order_mark)) {
-    first.erase(0, byte_order_mark.size());
-  }
-  if (first.find('\0') != std::string::npos) {
-    fail("this is UTF-16, a workbook or not text at all. Save it as CSV in UTF-8.");
-  }
-  separator_ = separator_of(first);
-  tokenizer_ = std::make_unique<csv_tokenizer>(separator_);
-  tokenizer_->feed(first);
+std::size_t first_filled(const csv_row& row) {
+  return std::ranges::find_if_not(row.cells, &std::string::empty) - row.cells.begin();
 }
+
+std::size_t filled_width(const csv_row& row) {
+  return row.cells.rend() - std::find_if_not(row.cells.rbegin(), row.cells.rend(),
+                                             [](const std::string& cell) { return cell.empty(); });
+}
+
+bool is_comment(const csv_row& row) {
+  return row.cells.front().starts_with("# ") || row.cells.front() == "#";
+}
+
+bool is_total(const csv_row& row) {
+  const std::string label =
+      lower_case(std::string_view(row.cells[first_filled(row)]).substr(0, 12));
+  return label == "total" || label == "totals" || label == "grand total" || label == "sum";
+}
+
+csv_reader::csv_reader(std::filesystem::path file)
+    : lines_(std::move(file)),
+      separator_(separator_of(lines_.ahead())),
+      tokenizer_(std::make_unique<csv_tokenizer>(separator_)) {}
 
 csv_reader::~csv_reader() = default;
 
+// A line at a time, so that nothing is read beyond the row.
 std::optional<csv_row> csv_reader::next() {
+  std::size_t row_bytes = 0;
   while (tokenizer_->rows.empty() && !has_ended_) {
-    const std::string block = read_block();
-    tokenizer_->feed(block);
-    has_ended_ = block.empty();
+    const std::size_t number = tokenizer_->unfinished_row();
+    const std::string_view line = lines_.next();
+    row_bytes += line.size();
+    if (row_bytes > max_row_mebibytes << 20) {
+      fail(fmt::format("row {} is longer than {} MiB. Is a closing quote missing?", number,
+                       max_row_mebibytes));
+    }
+    tokenizer_->feed(line);
+    has_ended_ = line.empty();
     if (has_ended_ && !tokenizer_->finish()) {
-      fail(fmt::format("row {} opens a quote that is never closed", tokenizer_->unfinished_row()));
+      fail(fmt::format("row {} opens a quote that is never closed", number));
     }
-    bytes_without_a_row_ += block.size();
-    if (bytes_without_a_row_ > max_row_mebibytes << 20) {
-      fail(fmt::format("row {} is longer than {} MiB. Is a closing quote missing?",
-                       tokenizer_->unfinished_row(), max_row_mebibytes));
-    }
+    row_bytes = tokenizer_->unfinished_row() == number ? row_bytes : 0;
   }
   if (tokenizer_->rows.empty()) {
     return std::nullopt;
   }
-  bytes_without_a_row_ = 0;
   csv_row row = std::move(tokenizer_->rows.front());
   tokenizer_->rows.pop_front();
   return row;
 }
 
-std::string csv_reader::read_block() {
-  std::string block(block_bytes, '\0');
-  stream_.read(block.data(), block_bytes);
-  if (!stream_ && !stream_.eof()) {
-    fail(std::strerror(errno));
-  }
-  block.resize(static_cast<std::size_t>(stream_.gcount()));
-  return block;
+file_position csv_reader::position() const {
+  return lines_.position(tokenizer_->unfinished_row() - 1);
 }
 
-void csv_reader::fail(const std::string& cause) const {
-  throw std::runtime_error(fmt::format("{}: {}", file_.string(), cause));
+void csv_reader::seek(const file_position& place) {
+  lines_.seek(place);
+  tokenizer_ = std::make_unique<csv_tokenizer>(separator_, place.rows);
+  has_ended_ = false;
 }
 
 }  // namespace spillway

@@ -2,11 +2,12 @@
 
 #include <cstddef>
 #include <filesystem>
-#include <fstream>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
+
+#include "runtime/stages/line_reader.hpp"
 
 namespace spillway {
 
@@ -16,6 +17,13 @@ struct csv_row {
   /// Unquoted cells are trimmed.
   std::vector<std::string> cells;
 };
+
+/// The position of its first cell that is not empty, and the one after its last.
+std::size_t first_filled(const csv_row& row);
+std::size_t filled_width(const csv_row& row);
+bool is_comment(const csv_row& row);
+/// Whether it is labelled as a spreadsheet's closing total.
+bool is_total(const csv_row& row);
 
 class csv_tokenizer;
 
@@ -30,15 +38,17 @@ class csv_reader {
   std::optional<csv_row> next();
   [[nodiscard]] char separator() const { return separator_; }
 
- private:
-  std::string read_block();
-  [[noreturn]] void fail(const std::string& cause) const;
+  /// After the row that `next` gave last.
+  [[nodiscard]] file_position position() const;
+  /// Fails if the file has changed before that place.
+  void seek(const file_position& place);
 
-  std::filesystem::path file_;
-  std::ifstream stream_;
-  char separator_ = ',';
+  [[noreturn]] void fail(std::string_view cause) const { lines_.fail(cause); }
+
+ private:
+  line_reader lines_;
+  char separator_;
   std::unique_ptr<csv_tokenizer> tokenizer_;
-  std::size_t bytes_without_a_row_ = 0;
   bool has_ended_ = false;
 };
 

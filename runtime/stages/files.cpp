@@ -5,6 +5,7 @@
 #include <spillway/plugin.hpp>
 
 #include "runtime/stages/built_in.hpp"
+#include "runtime/stages/checksum.hpp"
 
 namespace spillway {
 namespace {
@@ -67,32 +68,59 @@ class files {
  public:
   static inline const stage_traits traits{.only_waits = true};
 
-  explicit files(const options& with) {
-    const auto path = with.get<fs::path>("path");
-    if (std::error_code unreadable; fs::is_directory(path, unreadable)) {
-      paths_ = files_in(path, with);
-    } else if (is_file(path)) {
-      paths_ = {path.string()};
+  explicit files(const options& with) : written_(with.get<fs::path>("path")) {
+    if (std::error_code unreadable; fs::is_directory(written_, unreadable)) {
+      paths_ = files_in(written_, with);
+    } else if (is_file(written_)) {
+      paths_ = {written_.string()};
     } else {
-      paths_ = files_matching(pattern_for(path, with.get<std::string>("path")));
+      paths_ = files_matching(pattern_for(written_, with.get<std::string>("path")));
     }
     if (paths_.empty()) {
-      with.refuse("path", fmt::format("matches no file or folder: {}", path.string()));
+      with.refuse("path", fmt::format("matches no file or folder: {}", written_.string()));
     }
     std::ranges::sort(paths_);
     paths_.erase(std::unique(paths_.begin(), paths_.end()), paths_.end());
   }
 
-  [[nodiscard]] generator produce() const {
-    for (const std::string& path : paths_) {
+  generator produce() {
+    while (emitted_ < paths_.size()) {
       task next;
-      next.set_field("path", path);
+      next.set_field("path", advance());
       co_yield std::move(next);
     }
   }
 
+  [[nodiscard]] task save() const {
+    return task().set_field("emitted", emitted_).set_field("checksum", checksum_);
+  }
+
+  void restore(const task& state) {
+    const std::size_t emitted = state.field("emitted");
+    while (emitted_ < std::min(emitted, paths_.size())) {
+      advance();
+    }
+    if (emitted_ != emitted || state.field("checksum") != checksum_) {
+      throw std::runtime_error(fmt::format(
+          "{}: the run had read the first {} of these files, and one has since been added, removed "
+          "or renamed among those. Put them back as they were, or start a new run.",
+          written_.string(), emitted));
+    }
+  }
+
  private:
+  const std::string& advance() {
+    const std::string& path = paths_[emitted_++];
+    // Relative, so that the whole folder may move.
+    checksum_ = checksum_of(fs::path(path).lexically_relative(written_).native() + '\0', checksum_);
+    return path;
+  }
+
+  fs::path written_;
   std::vector<std::string> paths_;
+  std::size_t emitted_ = 0;
+  /// Of the names emitted.
+  std::uint32_t checksum_ = 0;
 };
 
 }  // namespace

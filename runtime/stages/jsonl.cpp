@@ -1,18 +1,26 @@
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <spillway/plugin.hpp>
-#include <system_error>
 
 #include "runtime/stages/built_in.hpp"
+#include "runtime/stages/output_file.hpp"
 
 namespace spillway {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// `path` is relative to the run folder.
+bool is_reserved(const fs::path& path) {
+  const std::string first = path.empty() ? "" : path.begin()->string();
+  return first == "report.json" || first == "nodes" || first == "skipped.jsonl" ||
+         first.starts_with("journal.db");
+}
+
+std::string reserved_advice(const fs::path& path) {
+  return fmt::format("cannot use \"{}\", which the run writes itself. Choose another name.",
+                     path.begin()->string());
+}
 
 fs::path checked_path(const options& with) {
   const auto written = with.get<std::string>("path");
@@ -26,10 +34,8 @@ fs::path checked_path(const options& with) {
   if (*path.begin() == "..") {
     with.refuse("path", "leaves the run folder. To write elsewhere, give an absolute path.");
   }
-  if (*path.begin() == "report.json" || *path.begin() == "nodes") {
-    with.refuse("path", fmt::format("cannot use \"{}\", which the run writes itself. Choose "
-                                    "another name.",
-                                    path.begin()->string()));
+  if (is_reserved(path)) {
+    with.refuse("path", reserved_advice(path));
   }
   return path.is_absolute() ? fs::path(written) : path;
 }
@@ -59,35 +65,19 @@ class jsonl {
   static inline const stage_traits traits{.only_waits = true, .writes_files = true, .batch = 256};
 
   explicit jsonl(const options& with) : path_(checked_path(with)) {}
-  jsonl(const jsonl&) = delete;
-  jsonl& operator=(const jsonl&) = delete;
-  ~jsonl() {
-    if (descriptor_ >= 0) {
-      close(descriptor_);
-    }
-  }
 
   void start(context& ctx) {
     if (path_.is_absolute()) {
       std::error_code reported_by_open;
+      const fs::path within = fs::relative(path_, ctx.output_path("."), reported_by_open);
+      if (is_reserved(within)) {
+        throw std::runtime_error("its `path` " + reserved_advice(within));
+      }
       fs::create_directories(path_.parent_path(), reported_by_open);
-    } else {
-      path_ = ctx.output_path(path_);
     }
-    descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (descriptor_ < 0) {
-      fail();
-    }
-    if (!fs::is_regular_file(path_)) {
-      return;
-    }
-    // Two writers would overwrite each other's lines.
-    if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      throw std::runtime_error(fmt::format(
-          "another stage or run is writing {}. Give each its own path.", path_.string()));
-    }
-    if (ftruncate(descriptor_, 0) != 0) {
-      fail();
+    file_.emplace(path_.is_absolute() ? path_ : ctx.output_path(path_));
+    if (!ctx.is_restoring()) {
+      file_->cut_back({});
     }
   }
 
@@ -96,31 +86,23 @@ class jsonl {
     for (const task& input : inputs) {
       append_line(input, lines_);
     }
-    for (std::string_view left = lines_; !left.empty();) {
-      const ssize_t written = write(descriptor_, left.data(), left.size());
-      if (written >= 0) {
-        left.remove_prefix(static_cast<std::size_t>(written));
-      } else if (errno != EINTR) {
-        fail();
-      }
-    }
+    file_->append(lines_);
   }
 
-  /// A network file system may report a failed write only now.
-  void finish() {
-    if (close(std::exchange(descriptor_, -1)) != 0) {
-      fail();
-    }
+  task save() {
+    const output_file::mark end = file_->commit();
+    return task().set_field("bytes", end.bytes).set_field("checksum", end.tail_checksum);
   }
+
+  void restore(const task& state) {
+    file_->cut_back({state.field("bytes"), state.field("checksum")});
+  }
+
+  void finish() { file_->commit(); }
 
  private:
-  [[noreturn]] void fail() const {
-    const int cause = errno;
-    throw std::system_error(cause, std::generic_category(), "cannot write " + path_.string());
-  }
-
   fs::path path_;
-  int descriptor_ = -1;
+  std::optional<output_file> file_;
   std::string lines_;
 };
 

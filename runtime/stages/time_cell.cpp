@@ -9,65 +9,15 @@
 #include <sstream>
 #include <string>
 
-#include "runtime/pipeline/suggestion.hpp"
+#include "runtime/stages/text_scan.hpp"
 
 namespace spillway {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::string_view digits = "0123456789";
-
-bool consume(std::string_view& text, std::string_view prefix) {
-  const bool found = text.starts_with(prefix);
-  text.remove_prefix(found ? prefix.size() : 0);
-  return found;
-}
-
-void skip(std::string_view& text, std::string_view letters) {
-  text.remove_prefix(std::min(text.find_first_not_of(letters), text.size()));
-}
-
-std::string_view take_digits(std::string_view& text) {
-  const std::string_view whole = text;
-  skip(text, digits);
-  return whole.substr(0, whole.size() - text.size());
-}
-
-/// In lower case and trimmed, with the no-break spaces of spreadsheets made plain.
-std::string tidied(std::string_view cell) {
-  std::string text = lower_case(cell);
-  for (const std::string_view space : {"\u00a0", "\u202f"}) {
-    for (std::size_t at = text.find(space); at != std::string::npos; at = text.find(space, at)) {
-      text.replace(at, space.size(), 1, ' ');
-    }
-  }
-  text.erase(text.find_last_not_of(" \t") + 1);
-  return text.erase(0, text.find_first_not_of(" \t"));
-}
-
 std::optional<long double> read_number(std::string_view text, notation habit) {
-  const bool is_american = habit == notation::american;
-  std::string plain = consume(text, "-") ? "-" : "";
-  consume(text, "+");
-  const std::string_view leading = take_digits(text);
-  plain += leading;
-  if (!leading.empty() && leading.size() <= 3 && leading.front() != '0') {
-    while (consume(text, is_american ? "," : ".") || consume(text, " ") || consume(text, "'")) {
-      const std::string_view thousands = take_digits(text);
-      if (thousands.size() != 3) {
-        return std::nullopt;
-      }
-      plain += thousands;
-    }
-  }
-  if (consume(text, is_american ? "." : ",")) {
-    plain.append(".").append(take_digits(text));
-  }
-  if (!text.empty() && text.front() != 'e') {
-    return std::nullopt;
-  }
-  plain += text;
+  const std::string plain = plain_number(text, habit).value_or("");
   long double number = 0;
   const auto [end, error] = std::from_chars(plain.data(), plain.data() + plain.size(), number);
   return error == std::errc() && end == plain.data() + plain.size() ? std::optional(number)
@@ -215,6 +165,10 @@ std::optional<time_cell> read_time_cell(std::string_view text, notation habit) {
     return classify(*number);
   }
   return read_timestamp(tidy, habit);
+}
+
+bool is_time(std::string_view text) {
+  return read_time_cell(text, notation::american) || read_time_cell(text, notation::european);
 }
 
 }  // namespace spillway

@@ -4,16 +4,9 @@
 #include <string_view>
 
 #include "runtime/data/time.hpp"
+#include "runtime/stages/number_cell.hpp"
 
 namespace spillway {
-
-/// The two habits that give 1,234 and 01/02/2024 different meanings.
-enum class notation {
-  /// A decimal point, and the month before the day.
-  american,
-  /// A decimal comma, and the day before the month.
-  european,
-};
 
 enum class time_kind { seconds, unix_time, date, time_of_day };
 
@@ -27,5 +20,8 @@ struct time_cell {
 
 /// Reads a number of seconds, a Unix time (in s, ms, µs or ns), a date or a time of day.
 std::optional<time_cell> read_time_cell(std::string_view text, notation habit);
+
+/// Whether either notation reads it so.
+bool is_time(std::string_view text);
 
 }  // namespace spillway

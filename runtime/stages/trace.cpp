@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <stdexcept>
 
 #include "runtime/pipeline/suggestion.hpp"
@@ -16,10 +15,6 @@ namespace {
 constexpr std::size_t max_arrivals = 50'000'000;
 constexpr std::size_t max_title_rows = 1000;
 
-bool is_time(std::string_view text) {
-  return read_time_cell(text, notation::american) || read_time_cell(text, notation::european);
-}
-
 std::string not_a_time(std::string_view text) {
   return text.empty()
              ? "the cell is empty. Fill it in, or remove the row."
@@ -27,25 +22,10 @@ std::string not_a_time(std::string_view text) {
                    "\"{:.60}\" is neither seconds nor a timestamp like 2024-01-31 18:17:03.", text);
 }
 
-bool is_comment(const csv_row& row) {
-  return row.cells.front().starts_with("# ") || row.cells.front() == "#";
-}
-
-std::size_t first_filled(const csv_row& row) {
-  return std::ranges::find_if_not(row.cells, &std::string::empty) - row.cells.begin();
-}
-
-std::size_t filled_width(const csv_row& row) {
-  return row.cells.rend() - std::find_if_not(row.cells.rbegin(), row.cells.rend(),
-                                             [](const std::string& cell) { return cell.empty(); });
-}
-
 /// Whether a row that holds no time is a spoilt row of data, rather than a header.
 bool resembles_data(const csv_row& row) {
-  static constexpr std::array<std::string_view, 8> gaps{"na",   "n/a",  "#n/a", "nan",
-                                                        "null", "none", "inf",  "?"};
   const std::string first = lower_case(row.cells[first_filled(row)]);
-  return first.find_first_of("0123456789-") == 0 || std::ranges::count(gaps, first) > 0 ||
+  return first.find_first_of("0123456789-") == 0 || is_gap(first) || first == "inf" ||
          std::ranges::any_of(row.cells, is_time);
 }
 
@@ -58,11 +38,6 @@ bool is_doubtful_header(const csv_row& row, const csv_row& above) {
          !is_comment(row) &&
          (first.find_first_of("#0123456789") != std::string::npos ||
           first.starts_with(full_width_digit));
-}
-
-bool is_total(const csv_row& row) {
-  const std::string label = lower_case(row.cells[first_filled(row)]);
-  return label == "total" || label == "totals" || label == "grand total" || label == "sum";
 }
 
 /// A column as one notation reads it, for as long as it can.

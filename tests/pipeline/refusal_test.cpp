@@ -82,7 +82,7 @@ TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
                       {"timeout = '1s'", cause},
                       {"retries = 1", cause},
                       {"on_failure = 'skip'", cause}});
-  expect_stage_refused({{"uses = 'rows'", cause}, {"uses = 'python:model:Infer'", cause}});
+  expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
   EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}"),
               AllOf(StartsWith("p.toml:1: "), HasSubstr(cause)));
   EXPECT_EQ(
