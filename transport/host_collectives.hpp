@@ -20,10 +20,12 @@ class host_collectives final : public collectives {
     std::chrono::milliseconds patience = collective_patience;
     /// Called with true before a wait that is more than a moment, and with false after it.
     std::function<void(bool)> on_waiting = [](bool) {};
+    /// Whether large sums may go through memory that all replicas map, if they are on one host.
+    bool may_share_memory = true;
   };
 
   /// `board` must outlive it.
-  host_collectives(switchboard& board, membership own) : board_(board), own_(std::move(own)) {}
+  host_collectives(switchboard& board, membership own);
 
   /// Adds in the order of the replicas.
   void all_reduce(const std::string& call, const gpu::buffer& values, summand type) override;
@@ -41,16 +43,24 @@ class host_collectives final : public collectives {
   void send_to_others(const std::string& call, const gpu::buffer& data);
   gpu::buffer take(int from, const std::string& call, std::size_t bytes);
   std::optional<collective_piece> await(int from);
-  /// Replaces `own_part` with the sum of every replica's.
-  void add_up(const std::string& call, const gpu::buffer& own_part, summand type);
+  /// Replaces `own_part` with the sum of every replica's, and `copy` too if it is given.
+  void add_up(const gpu::buffer& own_part, summand type,
+              const std::function<gpu::buffer(int)>& part_of_other,
+              std::byte* copy = nullptr) const;
   void reduce_in_chunks(const std::string& call, const gpu::buffer& values, summand type);
+  /// The first time, every replica must ask, and all get the same answer.
+  bool all_share_memory(const std::string& call);
+  void reduce_through_staging(const std::string& call, const gpu::buffer& values, summand type);
   /// Gives `own_part` to every other replica, and puts theirs in `places`, by replica.
   void spread(const std::string& call, const gpu::buffer& own_part,
               const std::vector<gpu::buffer>& places);
 
   switchboard& board_;
   membership own_;
+  std::vector<int> others_;
   std::uint64_t turn_ = 0;
+  /// Every replica's staging area, or none if one is out of another's reach. Unset until needed.
+  std::optional<std::vector<gpu::buffer>> staging_;
 };
 
 }  // namespace spillway::transport

@@ -3,9 +3,12 @@
 #include <cstring>
 #include <future>
 #include <numeric>
+#include <sstream>
 #include <thread>
 
+#include "tests/support/files.hpp"
 #include "transport/host_collectives.hpp"
+#include "transport/staging_area.hpp"
 
 namespace spillway::transport {
 namespace {
@@ -21,10 +24,10 @@ gpu::buffer view_of(std::vector<T>& values) {
 }
 
 /// Runs `body` for each replica, on threads that take turns to be on two nodes. Returns what each
-/// threw, or "".
+/// threw, or "". The replica `apart` shares no memory, as if it were on another host.
 std::vector<std::string> on_replicas(
     int count, const std::function<void(host_collectives&, int, switchboard&)>& body,
-    std::chrono::milliseconds patience = 60s) {
+    std::chrono::milliseconds patience = 60s, int apart = -1) {
   std::deque<switchboard> boards;
   for (int rank = 0; rank < 2; ++rank) {
     boards.emplace_back(
@@ -38,7 +41,10 @@ std::vector<std::string> on_replicas(
   for (int replica = 0; replica < count; ++replica) {
     threads.emplace_back([&, replica] {
       switchboard& board = boards[ranks[replica]];
-      host_collectives group(board, {.replica = replica, .ranks = ranks, .patience = patience});
+      host_collectives group(board, {.replica = replica,
+                                     .ranks = ranks,
+                                     .patience = patience,
+                                     .may_share_memory = replica != apart});
       try {
         body(group, replica, board);
       } catch (const std::runtime_error& error) {
@@ -115,18 +121,54 @@ TEST(summation, wraps_integers_and_rounds_halves_to_even) {
   EXPECT_EQ(sum_of<std::uint16_t>(summand::bfloat16, 0x4381, 0x3f80), 0x4382);  // 258 + 1
 }
 
-TEST(host_collectives, add_more_rows_than_are_ever_in_flight) {
-  constexpr std::size_t count = 3'000'001;
-  const auto errors = on_replicas(3, [](collectives& group, int replica, auto&) {
-    std::vector<std::int64_t> values(count);
-    std::iota(values.data(), values.data() + count, replica);
-    group.all_reduce("sum", view_of(values), summand::int64);
-    std::int64_t expected = 0;
-    EXPECT_TRUE(std::all_of(values.data(), values.data() + count, [&](std::int64_t& sum) {
-      return std::exchange(sum, 0) == (expected += 3);
-    }));
+int staging_areas_mapped() {
+  std::istringstream maps(test::read_file("/proc/self/maps"));
+  int count = 0;
+  for (std::string line; std::getline(maps, line);) {
+    count += line.find("spillway-staging") == std::string::npos ? 0 : 1;
+  }
+  return count;
+}
+
+TEST(host_collectives, add_many_rows_through_shared_memory_or_else_by_messages) {
+  for (const int apart : {-1, 1}) {
+    const auto add_twice = [&](collectives& group, int replica, auto&) {
+      for (const std::size_t count : {3'000'001, 1'048'576}) {
+        std::vector<std::int64_t> values(count);
+        std::iota(values.data(), values.data() + count, replica);
+        group.all_reduce("sum", view_of(values), summand::int64);
+        std::int64_t expected = 0;
+        EXPECT_TRUE(std::all_of(values.data(), values.data() + count, [&](std::int64_t& sum) {
+          return std::exchange(sum, 0) == (expected += 3);
+        }));
+      }
+      EXPECT_EQ(staging_areas_mapped() > 0, apart < 0);
+    };
+    EXPECT_THAT(on_replicas(3, add_twice, 60s, apart), Each(""));
+    EXPECT_EQ(staging_areas_mapped(), 0);
+  }
+}
+
+TEST(host_collectives, give_up_on_a_replica_that_has_left_the_shared_memory) {
+  const auto errors = on_replicas(2, [](host_collectives& group, int replica, auto&) {
+    std::vector<float> values(std::size_t{1} << 21);
+    group.all_reduce("sum", view_of(values), summand::float32);
+    if (replica == 0) {
+      group.all_reduce("sum", view_of(values), summand::float32);
+    }
+    group.end_turn();
   });
-  EXPECT_THAT(errors, Each(""));
+  EXPECT_THAT(errors, ElementsAre(HasSubstr("replica 1 returned without that call"), ""));
+}
+
+TEST(staging_area, is_seen_only_with_its_own_ticket_and_size) {
+  const staging_area area = staging_area::make(4096).value();
+  *area.memory.data = std::byte{7};
+  EXPECT_EQ(*staging_area::view(area.admission, 4096).value().data, std::byte{7});
+  EXPECT_FALSE(staging_area::view(area.admission, 8192));
+  staging_area::ticket of_another_host = area.admission;
+  ++of_another_host.label;
+  EXPECT_FALSE(staging_area::view(of_another_host, 4096));
 }
 
 TEST(host_collectives, tell_every_replica_of_calls_that_disagree) {
