@@ -12,6 +12,7 @@
 #include "deploy/signal_watch.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/observation/report.hpp"
+#include "transport/credentials.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -75,6 +76,7 @@ class local_launcher {
   void fork_nodes() {
     std::random_device entropy;
     const std::uint64_t run_id = std::uniform_int_distribution<std::uint64_t>()(entropy);
+    const std::string token = transport::make_secret();
     const pid_t launcher = getpid();
     const auto prepare = [this] {
       signals_.end();
@@ -85,6 +87,7 @@ class local_launcher {
     for (int rank = 0; rank < plan_.nodes(); ++rank) {
       const node_settings settings{.rank = rank,
                                    .run_id = run_id,
+                                   .token = token,
                                    .cores = cores_.by_rank[rank],
                                    .cores_in_run = cores_.distinct,
                                    .out = folder_.path()};

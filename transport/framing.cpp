@@ -1,5 +1,8 @@
 #include "transport/framing.hpp"
 
+#include <fmt/format.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <span>
 #include <stdexcept>
@@ -16,8 +19,7 @@ struct counts {
   word buffers;
 };
 
-/// Below this, two copies cost less than a message of its own.
-bool is_small(std::size_t bytes) { return bytes < (std::size_t{16} << 10); }
+bool is_small(std::size_t bytes) { return bytes < large_buffer_bytes; }
 
 void expect_intact(bool condition) {
   if (!condition) {
@@ -40,6 +42,12 @@ std::vector<word> take_words(std::span<const std::byte>& rest, word count) {
 }
 
 }  // namespace
+
+std::size_t max_piece_bytes() {
+  static const auto bytes =
+      static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return bytes;
+}
 
 std::vector<gpu::buffer> split(const message& whole) {
   std::vector<word> sizes;
@@ -85,13 +93,18 @@ void assembler::begin(const gpu::buffer& first) {
   counts lengths{};
   std::ranges::copy(take<counts>(rest, 1), reinterpret_cast<std::byte*>(&lengths));
   partial_.header = take_words(rest, lengths.header_words);
+  std::size_t room = max_piece_bytes();
   for (const word size : take_words(rest, lengths.buffers)) {
     if (is_small(size)) {
       // A copy is aligned, and lets one task outlive the rest without keeping their memory.
       const auto bytes = take<std::byte>(rest, size);
       std::ranges::copy(bytes, partial_.buffers.emplace_back(gpu::allocate_host(size)).data.get());
     } else {
-      expect_intact(size <= max_piece_bytes);
+      if (size > room) {
+        throw std::runtime_error(fmt::format(
+            "a message claims more bytes than the {} of this host's memory", max_piece_bytes()));
+      }
+      room -= size;
       missing_.push_back(partial_.buffers.size());
       partial_.buffers.push_back({.size = size});
     }

@@ -9,8 +9,8 @@
 
 namespace spillway::transport {
 
-/// No piece may be larger: more is taken for damage, and refused before it is allocated.
-inline constexpr std::size_t max_piece_bytes = std::size_t{256} << 30;
+/// The host's memory. A larger piece, or message, is refused before it is allocated.
+std::size_t max_piece_bytes();
 
 /// The pieces that a message travels in, none of them empty. The first holds the header and every
 /// small buffer. Each large buffer follows as it is, so that it is never copied.

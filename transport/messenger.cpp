@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
 #include <list>
 #include <map>
@@ -13,6 +14,8 @@
 
 #include "gpu/host/thread_tuning.hpp"
 #include "transport/framing.hpp"
+#include "transport/handshake.hpp"
+#include "transport/seal_key.hpp"
 #include "transport/ucx_worker.hpp"
 
 namespace spillway::transport {
@@ -26,11 +29,17 @@ constexpr unsigned piece_handler_id = 0;
 /// Goes with every piece. UCX may complete pieces in any order, so they are numbered. An empty
 /// piece is a farewell: its sender has closed, or answers one that has.
 struct envelope {
-  std::uint64_t run_id;
   std::uint64_t sender;
   std::uint64_t sequence;
+  std::uint64_t bytes;
   /// The key of a buffer that the receiver has lent for it, or 0.
   std::uint64_t fills;
+  /// UCX does not tell where a piece has come from, so each one must show it.
+  seal proof;
+
+  [[nodiscard]] std::span<const std::byte> sealed_part() const {
+    return std::as_bytes(std::span(this, 1)).first(offsetof(envelope, proof));
+  }
 };
 
 struct link;
@@ -45,6 +54,12 @@ struct transfer {
 
 /// All that is known of one peer.
 struct link {
+  seal_key own_key;
+  seal_key peer_key;
+  handshake terms;
+  /// Messages that wait for the handshake.
+  std::vector<message> held;
+
   ucp_ep_h endpoint = nullptr;
   std::list<transfer> sending;
   std::list<transfer> receiving;
@@ -52,8 +67,8 @@ struct link {
   bool said_farewell = false;
   std::map<std::uint64_t, gpu::buffer> lent;
 
-  /// Pieces that have come whole, by their numbers.
-  std::map<std::uint64_t, gpu::buffer> arrived;
+  /// Pieces by their numbers. Unset until they have come whole.
+  std::map<std::uint64_t, std::optional<gpu::buffer>> arrived;
   std::uint64_t delivered = 0;
   assembler incoming;
   bool heard_farewell = false;
@@ -67,10 +82,22 @@ struct link {
       failure = cause;
     }
   }
-  [[nodiscard]] bool in_transit() const {
-    return !dropped && !(sending.empty() && receiving.empty());
+  [[nodiscard]] bool is_awaited() const {
+    return !terms.is_complete() && !dropped && !heard_farewell;
   }
-  [[nodiscard]] bool settled() const { return dropped || (heard_farewell && !in_transit()); }
+  /// The piece whose turn has come, if it is whole.
+  std::optional<gpu::buffer> take_next() {
+    const auto next = arrived.find(delivered);
+    if (dropped || next == arrived.end() || !next->second) {
+      return std::nullopt;
+    }
+    ++delivered;
+    return std::move(arrived.extract(next).mapped());
+  }
+  [[nodiscard]] bool in_transit() const {
+    return endpoint != nullptr && !(sending.empty() && receiving.empty());
+  }
+  [[nodiscard]] bool settled() const { return (dropped || heard_farewell) && !in_transit(); }
 };
 
 transfer& add_transfer(std::list<transfer>& to, link& peer, envelope label, gpu::buffer piece) {
@@ -88,7 +115,7 @@ void on_sent(transfer& done, ucs_status_t status) {
 
 void on_fetched(transfer& done, ucs_status_t status) {
   if (status == UCS_OK) {
-    done.peer->arrived.emplace(done.label.sequence, std::move(done.piece));
+    done.peer->arrived[done.label.sequence] = std::move(done.piece);
   } else {
     done.peer->fail(ucs_status_string(status));
   }
@@ -114,7 +141,10 @@ void fetch(ucp_worker_h worker, void* descriptor, transfer& into) {
 
 class messenger::worker {
  public:
-  worker(int rank, std::uint64_t run_id) : rank_(rank), run_id_(run_id) {
+  worker(int rank, credentials own) : rank_(rank), own_(std::move(own)) {
+    if (own_.token.empty()) {
+      throw std::invalid_argument("a run of several nodes needs a token");
+    }
     const ucp_am_handler_param_t handler{
         .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
@@ -125,7 +155,8 @@ class messenger::worker {
     check(ucp_worker_set_am_recv_handler(ucx_.get(), &handler), "receive messages");
   }
 
-  [[nodiscard]] std::string address() const { return ucx_.address(); }
+  [[nodiscard]] std::string address() const { return challenge_ + ucx_.address(); }
+  [[nodiscard]] bool reads_gpu_memory() const { return ucx_.reads_gpu_memory(); }
 
   void connect(const std::vector<std::string>& addresses, handlers on) {
     if (!links_.empty() || std::cmp_greater_equal(rank_, addresses.size())) {
@@ -134,9 +165,10 @@ class messenger::worker {
     on_ = std::move(on);
     for (int rank = 0; rank < std::ssize(addresses); ++rank) {
       if (rank != rank_) {
-        open(links_[rank], addresses[rank]);
+        open(rank, addresses[rank]);
       }
     }
+    admit_by_ = clock::now() + own_.patience;
     thread_ = std::thread([this] { serve(); });
   }
 
@@ -165,15 +197,21 @@ class messenger::worker {
   }
 
  private:
-  void open(link& peer, const std::string& address) {
-    if (address.empty()) {
+  void open(int rank, const std::string& address) {
+    link& peer =
+        links_
+            .emplace(rank, link{.own_key = {own_, rank_, rank, address.substr(0, secret_bytes)},
+                                .peer_key = {own_, rank, rank_, challenge_},
+                                .terms = handshake(own_)})
+            .first->second;
+    if (address.size() <= secret_bytes) {
       peer.fail("it has no address");
       return;
     }
     const ucp_ep_params_t wanted{
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+        .address = reinterpret_cast<const ucp_address_t*>(address.data() + secret_bytes),
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {[](void* failed, ucp_ep_h, ucs_status_t status) {
                           static_cast<link*>(failed)->fail(ucs_status_string(status));
@@ -183,6 +221,7 @@ class messenger::worker {
       peer.endpoint = nullptr;
       peer.fail(ucs_status_string(status));
     }
+    send_message(peer, peer.terms.greeting());
   }
 
   void serve() {
@@ -214,6 +253,7 @@ class messenger::worker {
       acted |= deliver(rank, peer);
     }
     // Only at rest, so that what a peer sent before it died is delivered first.
+    const bool awaiting = !moved && await_handshakes();
     acted |= !moved && drop_failed();
 
     const auto settled = [](const auto& entry) { return entry.second.settled(); };
@@ -223,10 +263,25 @@ class messenger::worker {
     if (!moved && !acted) {
       // Not every transport has an event for each stage of a transfer.
       const auto in_transit = [](const auto& entry) { return entry.second.in_transit(); };
-      const bool expecting = close_by || std::ranges::any_of(links_, in_transit);
+      const bool expecting = close_by || awaiting || std::ranges::any_of(links_, in_transit);
       ucx_.sleep(expecting ? std::optional(5ms) : std::nullopt);
     }
     return true;
+  }
+
+  /// Fails the peers whose time is up. False if no handshake was open.
+  bool await_handshakes() {
+    bool any = false;
+    for (auto& [rank, peer] : links_) {
+      any |= peer.is_awaited();
+      if (peer.is_awaited() && clock::now() >= admit_by_) {
+        peer.fail(
+            fmt::format("it did not show within {:g} s that it has the run's token. It has "
+                        "another, or is out of reach",
+                        std::chrono::duration<double>(own_.patience).count()));
+      }
+    }
+    return any;
   }
 
   /// Returns the time to close by, if there is one.
@@ -238,21 +293,29 @@ class messenger::worker {
 
     for (const auto& [rank, outgoing] : waiting) {
       link& peer = links_.at(rank);
-      std::vector<gpu::buffer> pieces = split(outgoing);
-      if (outgoing.lends != 0 && pieces.size() > 1) {
-        peer.lent[outgoing.lends] = pieces.back();
-      }
-      for (gpu::buffer& piece : pieces) {
-        const std::uint64_t fills = &piece == &pieces.front() ? 0 : outgoing.fills;
-        send_piece(peer, std::move(piece), fills);
+      if (peer.is_awaited()) {
+        peer.held.push_back(outgoing);
+      } else {
+        send_message(peer, outgoing);
       }
     }
-    if (close_by) {
-      for (auto& [rank, peer] : links_) {
+    for (auto& [rank, peer] : links_) {
+      if (close_by && peer.held.empty()) {
         send_piece(peer, {});
       }
     }
     return close_by;
+  }
+
+  void send_message(link& peer, const message& outgoing) {
+    std::vector<gpu::buffer> pieces = split(outgoing);
+    if (outgoing.lends != 0 && pieces.size() > 1) {
+      peer.lent[outgoing.lends] = pieces.back();
+    }
+    for (gpu::buffer& piece : pieces) {
+      const std::uint64_t fills = &piece == &pieces.front() ? 0 : outgoing.fills;
+      send_piece(peer, std::move(piece), fills);
+    }
   }
 
   void send_piece(link& peer, gpu::buffer piece, std::uint64_t fills = 0) {
@@ -260,7 +323,8 @@ class messenger::worker {
       return;
     }
     peer.said_farewell = piece.size == 0;
-    const envelope label{run_id_, static_cast<std::uint64_t>(rank_), peer.sent++, fills};
+    envelope label{static_cast<std::uint64_t>(rank_), peer.sent++, piece.size, fills};
+    label.proof = peer.own_key.seal_of(label.sealed_part());
     transfer& out = add_transfer(peer.sending, peer, label, std::move(piece));
     ucp_request_param_t how{.op_attr_mask =
                                 UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA};
@@ -290,16 +354,22 @@ class messenger::worker {
 
   void accept(const envelope& label, void* data, std::size_t bytes, bool held_by_sender) noexcept {
     const auto found = links_.find(static_cast<int>(label.sender));
-    if (label.run_id != run_id_ || found == links_.end() || found->second.dropped) {
+    if (found == links_.end() || found->second.dropped) {
       return;
     }
+    // A forged or repeated piece is no fault of the peer's, or a stranger could end the run.
     link& peer = found->second;
-    if (bytes > max_piece_bytes) {
-      peer.fail(
-          fmt::format("it sent {} bytes at once, and the limit is {}", bytes, max_piece_bytes));
+    if (!peer.peer_key.made(label.proof, label.sealed_part()) || label.bytes != bytes ||
+        label.sequence < peer.delivered || peer.arrived.contains(label.sequence)) {
+      return;
+    }
+    if (bytes > max_piece_bytes()) {
+      peer.fail(fmt::format("it sent {} bytes at once, and this host's memory is {}", bytes,
+                            max_piece_bytes()));
       return;
     }
     try {
+      std::optional<gpu::buffer>& place = peer.arrived[label.sequence];
       const auto lent = peer.lent.extract(label.fills);
       gpu::buffer piece =
           lent && lent.mapped().size == bytes ? lent.mapped() : gpu::allocate_host(bytes);
@@ -307,7 +377,7 @@ class messenger::worker {
         fetch(ucx_.get(), data, add_transfer(peer.receiving, peer, label, std::move(piece)));
       } else {
         std::copy_n(static_cast<const std::byte*>(data), bytes, piece.data.get());
-        peer.arrived.emplace(label.sequence, std::move(piece));
+        place = std::move(piece);
       }
     } catch (const std::bad_alloc&) {
       peer.fail(fmt::format("there is no memory for the {} bytes that it sent", bytes));
@@ -318,21 +388,35 @@ class messenger::worker {
   bool deliver(int rank, link& peer) {
     const std::uint64_t before = peer.delivered;
     try {
-      while (auto next = peer.dropped ? decltype(peer.arrived)::node_type()
-                                      : peer.arrived.extract(peer.delivered)) {
-        ++peer.delivered;
-        if (next.mapped().size == 0) {
+      while (std::optional<gpu::buffer> next = peer.take_next()) {
+        if (next->size == 0) {
           peer.heard_farewell = true;
           send_piece(peer, {});
-        } else if (auto whole = peer.incoming.add(std::move(next.mapped()))) {
-          on_.received(rank, *std::move(whole));
+        } else if (auto whole = peer.incoming.add(*std::move(next))) {
+          hand_on(rank, peer, *std::move(whole));
         }
       }
     } catch (const std::exception& error) {
       peer.fail(error.what());
+      // A refused peer learns why from our side of the handshake, which must still reach it.
+      if (peer.terms.is_complete()) {
+        disconnect(peer);
+      }
       drop(rank, peer);
     }
     return peer.delivered != before;
+  }
+
+  void hand_on(int rank, link& peer, message whole) {
+    if (peer.terms.is_complete()) {
+      on_.received(rank, std::move(whole));
+    } else if (const std::optional<message> answer = peer.terms.hear(whole)) {
+      send_message(peer, *answer);
+    } else {
+      for (const message& outgoing : std::exchange(peer.held, {})) {
+        send_message(peer, outgoing);
+      }
+    }
   }
 
   /// False if no peer had newly failed.
@@ -340,6 +424,7 @@ class messenger::worker {
     bool any = false;
     for (auto& [rank, peer] : links_) {
       if (peer.failure && !peer.dropped) {
+        disconnect(peer);
         drop(rank, peer);
         any = true;
       }
@@ -351,7 +436,7 @@ class messenger::worker {
     peer.dropped = true;
     peer.arrived.clear();
     peer.incoming = {};
-    disconnect(peer);
+    peer.held.clear();
     if (!peer.heard_farewell) {
       on_.lost(rank, *peer.failure);
     }
@@ -371,7 +456,9 @@ class messenger::worker {
   }
 
   int rank_;
-  std::uint64_t run_id_;
+  credentials own_;
+  std::string challenge_ = make_secret();
+  clock::time_point admit_by_;
   handlers on_;
   /// By rank. They outlive `ucx_`, whose callbacks and transfers point into them.
   std::map<int, link> links_;
@@ -383,11 +470,12 @@ class messenger::worker {
   std::thread thread_;
 };
 
-messenger::messenger(int rank, std::uint64_t run_id)
-    : worker_(std::make_unique<worker>(rank, run_id)) {}
+messenger::messenger(int rank, credentials own)
+    : worker_(std::make_unique<worker>(rank, std::move(own))) {}
 messenger::~messenger() { close(0ms); }
 
 std::string messenger::address() const { return worker_->address(); }
+bool messenger::reads_gpu_memory() const { return worker_->reads_gpu_memory(); }
 void messenger::connect(const std::vector<std::string>& addresses, handlers on) {
   worker_->connect(addresses, std::move(on));
 }

@@ -8,8 +8,12 @@
 #include <vector>
 
 #include "gpu/buffer.hpp"
+#include "transport/credentials.hpp"
 
 namespace spillway::transport {
+
+/// A buffer of this size is sent as it is. Below it, two copies cost less than a piece of its own.
+inline constexpr std::size_t large_buffer_bytes = std::size_t{16} << 10;
 
 /// A Cap'n Proto header, and the buffers that travel beside it.
 struct message {
@@ -28,20 +32,25 @@ class messenger {
   /// Called on the messenger's own thread, one at a time.
   struct handlers {
     std::function<void(int rank, message)> received;
-    /// At most once for a peer: it died, sent a damaged message, or `received` threw. A peer that
-    /// calls `close` is not lost, nor is a stopped one. What is sent to it afterwards is discarded.
+    /// At most once for a peer: it died, failed the handshake, sent a damaged message, or
+    /// `received` threw. A peer that calls `close` is not lost, nor is a stopped one. What is sent
+    /// to it afterwards is discarded.
     std::function<void(int rank, std::string cause)> lost;
   };
 
-  /// Messages that do not carry `run_id` are ignored.
-  messenger(int rank, std::uint64_t run_id);
+  /// Nothing passes either way on a link until the peer has shown the same credentials. What comes
+  /// from a process without the token is ignored.
+  messenger(int rank, credentials own);
   messenger(const messenger&) = delete;
   messenger& operator=(const messenger&) = delete;
   /// Closes without waiting for anything still unsent.
   ~messenger();
 
-  /// Bytes that let other nodes reach this one.
+  /// Bytes that let other nodes reach this one, and its challenge to them. They are no secret.
   [[nodiscard]] std::string address() const;
+  /// Whether buffers of `large_buffer_bytes` or more may be in CUDA memory when they are sent. They
+  /// arrive in host memory.
+  [[nodiscard]] bool reads_gpu_memory() const;
   /// Connects to every other rank, and starts delivering.
   void connect(const std::vector<std::string>& addresses, handlers on);
   /// From any thread, handlers included. Never blocks: the caller bounds what is in flight.

@@ -8,6 +8,7 @@
 #include <csignal>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 namespace spillway::transport {
 namespace {
@@ -65,6 +66,18 @@ ucx_worker::ucx_worker() {
   check(ucp_worker_get_address(worker, &address, &length), "give its address");
   address_.assign(reinterpret_cast<const char*>(address), length);
   ucp_worker_release_address(worker, address);
+}
+
+bool ucx_worker::reads_gpu_memory() const {
+  ucp_context_attr_t found{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+  check(ucp_context_query(context_.get(), &found), "tell what memory it knows");
+  // Before 1.19 the sending thread must have the buffer's CUDA context current, and ours has none.
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucp_get_version(&major, &minor, &release);
+  return (found.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0 &&
+         std::pair(major, minor) >= std::pair(1U, 19U);
 }
 
 void ucx_worker::sleep(std::optional<std::chrono::milliseconds> limit) {

@@ -21,6 +21,8 @@ class ucx_worker {
 
   [[nodiscard]] ucp_worker_h get() const { return worker_.get(); }
   [[nodiscard]] const std::string& address() const { return address_; }
+  /// Whether a buffer to send may be in CUDA memory.
+  [[nodiscard]] bool reads_gpu_memory() const;
 
   /// Moves what can move, running UCX's callbacks. False if nothing did.
   bool progress();

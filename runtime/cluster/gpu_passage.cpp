@@ -9,12 +9,21 @@
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/memory/tenant.hpp"
+#include "transport/messenger.hpp"
 
 namespace spillway {
 namespace {
 
 /// A passage takes a block of 2 MiB and several waits for the GPU, however little goes through it.
 constexpr std::size_t least_bytes = std::size_t{256} << 10;
+static_assert(least_bytes >= transport::large_buffer_bytes, "the host would copy GPU memory");
+
+struct pinned_elements {
+  explicit pinned_elements(const detail::tensor_body& of) : owner(of.data), pin(*of.stored) {}
+
+  std::shared_ptr<std::byte> owner;
+  storage::pin pin;
+};
 
 gpu::buffer import(const gpu_passage& passage, std::size_t bytes, const tenant& reader) {
   try {
@@ -28,25 +37,32 @@ gpu::buffer import(const gpu_passage& passage, std::size_t bytes, const tenant& 
 
 }  // namespace
 
-std::optional<gpu_passage> open_passage(const tensor& sent, const plan& planned,
-                                        std::span<const stage_id> readers, int peer) {
+std::optional<gpu::buffer> elements_on_gpu(const tensor& sent) {
   if (!sent.on_gpu() || !sent.is_contiguous() || sent.size_bytes() < least_bytes) {
     return std::nullopt;
   }
   const detail::tensor_body& body = detail::tensor_access::body_of(sent);
-  const storage::pin pinned(*body.stored);
+  const auto held = std::make_shared<pinned_elements>(body);
   std::byte* const address = body.stored->address_if_present();
   if (address == nullptr) {
     return std::nullopt;
   }
-  const gpu::buffer elements{{body.data, address + body.offset}, sent.size_bytes()};
+  return gpu::buffer{{held, address + body.offset}, sent.size_bytes()};
+}
+
+std::optional<gpu_passage> open_passage(const tensor& sent, const plan& planned,
+                                        std::span<const stage_id> readers, int peer) {
+  const std::optional<gpu::buffer> elements = elements_on_gpu(sent);
+  if (!elements) {
+    return std::nullopt;
+  }
+  gpu::open_device& source = *detail::tensor_access::body_of(sent).stored->device();
   for (const stage_id reader : readers) {
     for (const seat& place : planned.stages[reader].seats[peer]) {
       if (place.device == host_device_id || place.overflow) {
         continue;
       }
-      if (auto ticket = body.stored->device()->export_buffer(
-              elements, planned.cluster.gpu(peer, place.device))) {
+      if (auto ticket = source.export_buffer(*elements, planned.cluster.gpu(peer, place.device))) {
         return gpu_passage{reader, place.device, *std::move(ticket)};
       }
     }

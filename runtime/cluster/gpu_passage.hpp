@@ -5,6 +5,7 @@
 #include <spillway/tensor.hpp>
 #include <string>
 
+#include "gpu/buffer.hpp"
 #include "runtime/pipeline/plan.hpp"
 
 namespace spillway {
@@ -23,6 +24,10 @@ struct gpu_passage {
 /// `readers` runs on a GPU of `peer` that can reach it.
 std::optional<gpu_passage> open_passage(const tensor& sent, const plan& planned,
                                         std::span<const stage_id> readers, int peer);
+
+/// The elements where they lie, for a UCX that reads GPU memory. They are not moved out while the
+/// result is held. Nothing if `sent` is small, strided or not now on a GPU.
+std::optional<gpu::buffer> elements_on_gpu(const tensor& sent);
 
 /// The tensor, on the passage's GPU if that has room and otherwise on the host.
 tensor take_from_passage(const gpu_passage& passage, dtype type,

@@ -29,9 +29,13 @@ capnp::Text::Reader text(const std::string& from) { return {from.c_str(), from.s
 
 class encoder {
  public:
-  encoder(const plan& planned, std::optional<int> peer, const name_list& names,
-          std::vector<gpu::buffer>& buffers)
-      : plan_(planned), peer_(peer), names_(names), buffers_(buffers) {}
+  encoder(const plan& planned, std::optional<int> peer, bool links_read_gpus,
+          const name_list& names, std::vector<gpu::buffer>& buffers)
+      : plan_(planned),
+        peer_(peer),
+        leaves_on_gpu_(peer && links_read_gpus),
+        names_(names),
+        buffers_(buffers) {}
 
   void write(schema::PeerMessage::Builder to, const flow_message& from) {
     auto flow = to.initFlow();
@@ -224,7 +228,8 @@ class encoder {
       write(to.initPassage(), *passage);
     } else {
       to.setBuffer(buffers_.size());
-      buffers_.push_back(tensor_access::packed(value));
+      const auto in_place = leaves_on_gpu_ ? elements_on_gpu(value) : std::nullopt;
+      buffers_.push_back(in_place ? *in_place : tensor_access::packed(value));
     }
   }
 
@@ -248,6 +253,7 @@ class encoder {
 
   const plan& plan_;
   std::optional<int> peer_;
+  bool leaves_on_gpu_;
   const name_list& names_;
   std::vector<gpu::buffer>& buffers_;
   /// The stages that the task being written is for.
@@ -496,7 +502,8 @@ class decoder {
 
 }  // namespace
 
-wire_codec::wire_codec(const plan& planned) : plan_(planned) {
+wire_codec::wire_codec(const plan& planned, bool links_read_gpus)
+    : plan_(planned), links_read_gpus_(links_read_gpus) {
   for (const planned_stage& stage : planned.stages) {
     names_.push_back(detail::lasting_name(stage.name));
   }
@@ -505,7 +512,7 @@ wire_codec::wire_codec(const plan& planned) : plan_(planned) {
 transport::message wire_codec::encode(const peer_message& outgoing, std::optional<int> peer) const {
   transport::message encoded;
   capnp::MallocMessageBuilder builder;
-  encoder(plan_, peer, names_, encoded.buffers)
+  encoder(plan_, peer, links_read_gpus_, names_, encoded.buffers)
       .write(builder.initRoot<schema::PeerMessage>(), outgoing);
   encoded.header.resize(capnp::computeSerializedSizeInWords(builder));
   kj::ArrayOutputStream stream(

@@ -16,11 +16,12 @@ class node_memory;
 /// from several threads.
 class wire_codec {
  public:
-  /// `planned` must outlive the codec.
-  explicit wire_codec(const plan& planned);
+  /// `planned` must outlive the codec. `links_read_gpus` is the messenger's `reads_gpu_memory`.
+  explicit wire_codec(const plan& planned, bool links_read_gpus = false);
 
-  /// Every buffer of the result is host memory. If `peer` is given, it is a rank on this host, and
-  /// tensors may go to its GPUs by CUDA IPC.
+  /// Every buffer of the result is host memory, unless `peer` is given. That is a rank on this
+  /// host: tensors may go to its GPUs by CUDA IPC, or else stay on their GPU for a link that reads
+  /// it.
   [[nodiscard]] transport::message encode(const peer_message& outgoing,
                                           std::optional<int> peer = {}) const;
   /// Throws std::runtime_error if the message is malformed or does not fit the plan. Tensors that
@@ -30,6 +31,7 @@ class wire_codec {
 
  private:
   const plan& plan_;
+  bool links_read_gpus_;
   /// The stages' lasting names, by stage_id.
   std::vector<const std::string*> names_;
 };

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/cluster/wire.hpp"
+#include "runtime/cluster/wire_terms.hpp"
 #include "runtime/node/actors.hpp"
 #include "runtime/node/engine.hpp"
 
@@ -26,9 +27,9 @@ struct node::parts {
   node_settings settings;
   node_observer observer;
   spdlog::logger log;
-  wire_codec codec;
   std::promise<json> report;
   std::unique_ptr<transport::messenger> messenger;
+  wire_codec codec;
   engine work;
   node_actors actors;
 };
@@ -38,10 +39,13 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
       observer(std::move(watcher)),
       log("node", std::make_shared<spdlog::sinks::basic_file_sink_mt>(
                       settings.out / "nodes" / fmt::format("{}.log", settings.rank))),
-      codec(planned),
       messenger(planned.nodes() > 1
-                    ? std::make_unique<transport::messenger>(settings.rank, settings.run_id)
+                    ? std::make_unique<transport::messenger>(
+                          settings.rank, transport::credentials{.run_id = settings.run_id,
+                                                                .token = settings.token,
+                                                                .terms = wire_terms(planned)})
                     : nullptr),
+      codec(planned, messenger && messenger->reads_gpu_memory()),
       work(planned, settings, engine_listener()),
       actors(planned, settings, work,
              {.send =
@@ -100,6 +104,7 @@ void node::parts::receive(int peer, const transport::message& incoming) {
 }
 
 void node::parts::lose_link(int peer, std::string_view cause) {
+  log.info("the link to node {} is lost: {}", peer, cause);
   actors.link_failed(
       peer, fmt::format("node {} lost its link to node {}: {}", settings.rank, peer, cause));
 }

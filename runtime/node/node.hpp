@@ -16,6 +16,8 @@ struct node_settings {
   int rank = 0;
   /// Tells this run's messages from any other's.
   std::uint64_t run_id = 0;
+  /// The secret that every node of the run has. Keep it out of command lines, files and logs.
+  std::string token;
   /// The core of each partition, by its number in the OS.
   std::vector<int> cores;
   /// The number of different cores that all the nodes have together.

@@ -5,6 +5,7 @@
 #include <latch>
 #include <thread>
 
+#include "runtime/cluster/wire.hpp"
 #include "runtime/data/device_tensor.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
@@ -98,6 +99,40 @@ TEST_P(pools, a_quota_counts_what_is_neither_freed_nor_emitted) {
   });
   EXPECT_EQ(instances[0]->account().room_left(), 8 * mib);
   EXPECT_EQ(instances[0]->account().held.used(), 0);
+}
+
+TEST_P(pools, a_tensor_stays_on_its_gpu_for_a_link_that_reads_it_there) {
+  open(8 * mib, {0});
+  task sent;
+  step(0, [&] { sent.set_tensor("large", model(mib, 1)).set_tensor("small", model(kib, 2)); });
+  storage& large = stored(sent.tensor("large"));
+  // No stage is named as its reader, so CUDA IPC does not apply.
+  const auto encode = [&](bool links_read_gpus, std::optional<int> peer) {
+    return wire_codec(planned, links_read_gpus)
+        .encode(flow_message{.hands = {{.parcels = {{.item = sent}}}}}, peer)
+        .buffers;
+  };
+  const auto host_has_pattern = [](const gpu::buffer& elements, std::uint64_t seed) {
+    const std::array shape{static_cast<std::int64_t>(elements.size)};
+    return has_pattern(detail::tensor_access::unpack(dtype::uint8, shape, elements), seed);
+  };
+  if (!on_gpu()) {
+    EXPECT_TRUE(host_has_pattern(encode(true, 0).at(0), 1));
+    return;
+  }
+  EXPECT_TRUE(host_has_pattern(encode(false, 0).at(0), 1));
+  EXPECT_TRUE(host_has_pattern(encode(true, std::nullopt).at(0), 1));
+  EXPECT_TRUE(large.is_movable());
+
+  std::vector<gpu::buffer> buffers = encode(true, 0);
+  EXPECT_TRUE(host_has_pattern(buffers.at(1), 2));
+  sent = {};
+  EXPECT_FALSE(large.is_movable());
+  const gpu::buffer arrived = gpu::allocate_host(buffers.at(0).size);
+  devices[0]->download(arrived.data.get(), buffers.at(0).data.get(), arrived.size);
+  EXPECT_TRUE(host_has_pattern(arrived, 1));
+  buffers.clear();
+  EXPECT_EQ(instances[0]->account().room_left(), 8 * mib);
 }
 
 TEST_P(pools, nobody_eats_into_a_guarantee) {

@@ -17,14 +17,17 @@
 #include "deploy/control_channel.hpp"
 #include "tests/support/files.hpp"
 #include "transport/framing.hpp"
+#include "transport/seal_key.hpp"
 
 namespace spillway::transport {
 namespace {
 
 using namespace std::chrono_literals;
+using ::testing::Each;
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-constexpr std::uint64_t run_id = 7;
+const credentials run{.run_id = 7, .token = "the token", .terms = {{"stages.a.uses", "pass"}}};
 constexpr std::size_t mebibyte = std::size_t{1} << 20;
 
 std::span<std::byte> bytes_of(const gpu::buffer& of) { return {of.data.get(), of.size}; }
@@ -78,7 +81,7 @@ class mailbox {
 /// Rank 0 is in the test's process. Rank 1, in a fork, sends back whatever it gets.
 class echo : public ::testing::Test {
  protected:
-  void start(std::uint64_t peer_run_id = run_id) {
+  void start() {
     std::array<int, 2> sockets{};
     ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets.data()), 0);
     deploy::control_channel near_end{deploy::descriptor(sockets[0])};
@@ -86,7 +89,7 @@ class echo : public ::testing::Test {
     peer = fork();
     if (peer == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
-      messenger mirror(1, peer_run_id);
+      messenger mirror(1, run);
       mirror.connect({exchange(far_end, mirror), mirror.address()},
                      {[&](int rank, message got) { mirror.send(rank, std::move(got)); },
                       [](int, const std::string&) {}});
@@ -94,7 +97,7 @@ class echo : public ::testing::Test {
         pause();
       }
     }
-    own.emplace(0, run_id);
+    own.emplace(0, run);
     own->connect({own->address(), exchange(near_end, *own)},
                  {[this](int, message got) { received.put(std::move(got)); },
                   [this](int rank, const std::string&) { lost.put(rank); }});
@@ -198,13 +201,6 @@ TEST_F(echo, closing_gives_up_on_a_stopped_peer) {
   EXPECT_EQ(large.buffers.front().data.use_count(), 1);
 }
 
-TEST_F(echo, another_run_is_ignored) {
-  start(run_id + 1);
-  own->send(1, make_message(0, 1, {10, mebibyte}));
-  own->close(300ms);
-  EXPECT_EQ(received.size(), 0U);
-}
-
 TEST_F(echo, peers_on_one_host_share_memory) {
   const auto mappings = [] {
     const std::string maps = test::read_file("/proc/self/maps");
@@ -218,7 +214,7 @@ TEST_F(echo, peers_on_one_host_share_memory) {
   };
   std::size_t unconnected = 0;
   {
-    const messenger alone(0, run_id);
+    const messenger alone(0, run);
     unconnected = mappings();
   }
   start_and_greet();
@@ -226,7 +222,7 @@ TEST_F(echo, peers_on_one_host_share_memory) {
 }
 
 TEST(messenger, leaves_the_signals_to_the_program) {
-  const messenger any(0, run_id);
+  const messenger any(0, run);
   for (const int number : {SIGHUP, SIGILL}) {
     struct sigaction current{};
     sigaction(number, nullptr, &current);
@@ -239,9 +235,9 @@ TEST(messenger, closes_once_all_has_arrived_and_is_not_taken_for_lost) {
   std::atomic<int> losses = 0;
   const messenger::handlers count{[&](int, const message&) { ++arrivals; },
                                   [&](int, const std::string&) { ++losses; }};
-  messenger receiver(1, run_id);
+  messenger receiver(1, run);
   {
-    messenger sender(0, run_id);
+    messenger sender(0, run);
     const std::vector<std::string> addresses{sender.address(), receiver.address()};
     sender.connect(addresses, count);
     receiver.connect(addresses, count);
@@ -258,14 +254,101 @@ TEST(messenger, closes_once_all_has_arrived_and_is_not_taken_for_lost) {
 
 TEST(messenger, loses_a_peer_whose_message_the_handler_refuses) {
   mailbox<std::string> causes;
-  messenger sender(0, run_id);
-  messenger receiver(1, run_id);
+  messenger sender(0, run);
+  messenger receiver(1, run);
   const std::vector<std::string> addresses{sender.address(), receiver.address()};
   sender.connect(addresses, {[](int, const message&) {}, [](int, const std::string&) {}});
   receiver.connect(addresses, {[](int, const message&) { throw std::runtime_error("unreadable"); },
                                [&](int, const std::string& cause) { causes.put(cause); }});
   sender.send(1, {});
   EXPECT_THAT(causes.take(), HasSubstr("unreadable"));
+}
+
+/// A messenger that keeps what it hears.
+struct listener {
+  listener(int rank, const credentials& own) : link(rank, own) {}
+  void connect(const std::vector<std::string>& addresses) {
+    link.connect(addresses, {[this](int, message got) { received.put(std::move(got)); },
+                             [this](int, const std::string& cause) { lost.put(cause); }});
+  }
+
+  mailbox<message> received;
+  mailbox<std::string> lost;
+  messenger link;
+};
+
+/// Why each of two nodes gives the other up, though both have a message for it.
+std::array<std::string, 2> refusals(const credentials& first, const credentials& second) {
+  std::array<listener, 2> nodes{{{0, first}, {1, second}}};
+  for (const int rank : {0, 1}) {
+    nodes[rank].link.send(1 - rank, make_message(0, 1, {10, mebibyte}));
+    nodes[rank].connect({nodes[0].link.address(), nodes[1].link.address()});
+  }
+  std::array causes{nodes[0].lost.take(), nodes[1].lost.take()};
+  for (listener& node : nodes) {
+    node.link.close(100ms);
+    EXPECT_EQ(node.received.size() + node.lost.size(), 0U);
+  }
+  return causes;
+}
+
+TEST(handshake, refuses_another_protocol_version_and_shows_both) {
+  credentials older = run;
+  credentials newer = run;
+  older.protocol = 3;
+  newer.protocol = 4;
+  EXPECT_THAT(refusals(older, newer), ElementsAre(HasSubstr("version is 4 there and 3 here"),
+                                                  HasSubstr("version is 3 there and 4 here")));
+}
+
+TEST(handshake, refuses_other_terms_and_shows_both) {
+  credentials other = run;
+  other.terms = {{"stages.a.uses", "burn"}, {"stages.a.with.text", std::string(mebibyte, 'x')}};
+  EXPECT_THAT(refusals(run, other),
+              ElementsAre(HasSubstr("stages.a.uses is burn there and pass here"),
+                          HasSubstr("stages.a.with.text is not set there and xxx")));
+}
+
+TEST(handshake, gives_up_on_a_peer_with_another_token_or_of_another_run) {
+  credentials hasty = run;
+  hasty.patience = 100ms;
+  std::array others{hasty, hasty};
+  others[0].token = "a guess";
+  ++others[1].run_id;
+  for (const credentials& other : others) {
+    EXPECT_THAT(refusals(hasty, other),
+                Each(HasSubstr("within 0.1 s that it has the run's token")));
+  }
+}
+
+TEST(handshake, a_stranger_in_a_peers_name_disturbs_nothing) {
+  listener own(0, run);
+  listener peer(1, run);
+  const std::vector addresses{own.link.address(), peer.link.address()};
+  own.connect(addresses);
+  {
+    // If it were heard, its version would end the link, and so would its farewell.
+    listener stranger(1, {.run_id = run.run_id, .token = "a guess", .protocol = 0});
+    stranger.connect(addresses);
+    stranger.link.close(200ms);
+  }
+  peer.connect(addresses);
+  peer.link.send(0, make_message(5, 1, {}));
+  EXPECT_EQ(own.received.take().header.at(0), 5U);
+  EXPECT_EQ(own.lost.size(), 0U);
+}
+
+TEST(handshake, needs_a_token) { EXPECT_THROW(messenger(0, {}), std::invalid_argument); }
+
+TEST(seal_key, makes_seals_that_are_good_for_one_content_on_one_link) {
+  const std::string challenge = make_secret();
+  const auto content = std::as_bytes(std::span("piece 1"));
+  const seal shown = seal_key(run, 1, 0, challenge).seal_of(content);
+  EXPECT_TRUE(seal_key(run, 1, 0, challenge).made(shown, content));
+  EXPECT_FALSE(seal_key(run, 1, 0, challenge).made(shown, std::as_bytes(std::span("piece 2"))));
+  EXPECT_FALSE(seal_key(run, 1, 0, make_secret()).made(shown, content));
+  EXPECT_FALSE(seal_key(run, 0, 1, challenge).made(shown, content));
+  EXPECT_FALSE(seal_key(run, 2, 0, challenge).made(shown, content));
 }
 
 TEST(framing, small_buffers_share_a_piece_and_large_ones_are_not_copied) {

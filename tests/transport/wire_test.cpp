@@ -174,8 +174,8 @@ TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_TRUE(got.last);
   EXPECT_THAT(got.progress,
               FieldsAre(_, never, 11s, 16.5, true, true, 12, 13, ElementsAre("room", "")));
-  EXPECT_THAT(got.progress.stages.at(1),
-              FieldsAre(1, 2, 14, 3, 4, 5, 6, 7ns, 8ns, 15ns, 9ns, FieldsAre(ElementsAre(0, 10))));
+  EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 0, 5, 6, 7ns, 8ns, 15ns, 9ns,
+                                                   FieldsAre(ElementsAre(0, 10))));
 }
 
 TEST_F(wire, refuses_what_does_not_fit_the_plan) {
