@@ -56,7 +56,8 @@ class wire : public ::testing::Test {
                 ThrowsMessage<std::runtime_error>(HasSubstr(cause)));
   }
 
-  plan planned{.stages = {{.name = "photos", .outputs = {{}}},
+  plan planned{.cluster = {.cores = {1, 1}},
+               .stages = {{.name = "photos", .outputs = {{}}},
                           {.name = "tiles", .outputs = {{}, {.name = "weights"}}}}};
   wire_codec codec{planned};
 };
