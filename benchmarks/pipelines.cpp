@@ -6,64 +6,13 @@
 #include <random>
 
 #include "benchmarks/benchmark.hpp"
+#include "benchmarks/command_run.hpp"
 #include "benchmarks/raw_ucx.hpp"
-#include "gpu/device.hpp"
-#include "tests/support/command.hpp"
 
 // Whole pipelines through the command, on the first two cores.
 namespace spillway::bench {
 namespace {
 namespace fs = std::filesystem;
-using words = std::vector<std::string>;
-
-class pipeline_run {
- public:
-  /// `cores` are positions among those that this process may use.
-  pipeline_run(const fs::path& file, const words& flags, const std::vector<int>& cores = {0, 1})
-      : command_(command_line(file, flags, cores), scratch_.path()) {}
-
-  /// Waits for the run, and returns its folder.
-  fs::path finish() {
-    if (const test::command_result result = command_.wait(); result.status != 0) {
-      throw std::runtime_error(result.err);
-    }
-    return scratch_.path() / "run";
-  }
-  json report() { return test::read_json(finish() / "report.json"); }
-
- private:
-  static words command_line(const fs::path& file, const words& flags, std::vector<int> cores) {
-    const std::vector<int> available = gpu::host_device().partitions;
-    if (available.size() < 2) {
-      throw std::runtime_error("the benchmarks need two cores");
-    }
-    for (int& core : cores) {
-      core = available[core];
-    }
-    words line{"/usr/bin/env",
-               "CUDA_VISIBLE_DEVICES=",
-               "taskset",
-               "--cpu-list",
-               fmt::to_string(fmt::join(cores, ",")),
-               test::spillway_program(),
-               "run",
-               file,
-               "--out",
-               "run"};
-    line.insert(line.end(), flags.begin(), flags.end());
-    return line;
-  }
-
-  test::scratch_folder scratch_;
-  test::running_command command_;
-};
-
-json report_of(const std::string& name, const words& flags = {}) {
-  return pipeline_run(test::source_dir() / "benchmarks/pipelines" / (name + ".toml"), flags)
-      .report();
-}
-
-double number(const json& value) { return value.get<double>(); }
 
 std::vector<figure> overhead() {
   const json report = report_of("overhead");
