@@ -29,6 +29,7 @@ std::span<const check> all_checks() {
       {"demo", check::gpu, 120, "the demo on the GPU reaches the host's quality"},
 
       {"eviction", check::gpu, 30, "three models take turns in the memory of two, and stay intact"},
+      {"two-gpus", check::gpu, 30, "a step over two GPUs ends when the work on both has"},
       {"reclaim-sweep", check::cuda, 30, "draining takes about launches in flight x kernel time"},
       {"interference", check::cuda, 20, "a borrower of other SMs slows their neighbour little"},
       {"cublas-partition", check::cuda, 20, "cuBLAS's speed follows its partition's SMs"},

@@ -194,6 +194,19 @@ void eviction(findings& found) {
   found.figure("p50_ms", run.stage("third").at("latency_ms").at("p50").get<double>());
 }
 
+void two_gpus(findings& found) {
+  const pipeline_run run(found, {.name = "two-gpus",
+                                 .pipeline = "tensors.toml",
+                                 .sees = hardware::two_gpus,
+                                 .settings = {"fill.uses=fill-from-afar", "fill.width=2"}});
+  expect_intact(found, run);
+  const json& fill = run.stage("fill");
+  // Each step holds both cards for a kernel of 3 ms.
+  found.at_least("card_ms_per_step",
+                 1000 * fill.at("busy_seconds").get<double>() / fill.at("completed").get<double>(),
+                 6);
+}
+
 void round_trip(findings& found) {
   expect_intact(found, pipeline_run(found, {.name = "round-trip",
                                             .pipeline = "tensors.toml",
@@ -226,6 +239,7 @@ check_bodies pipeline_checks() {
           {"sharing-halved", sharing_halved},
           {"demo", demo},
           {"tensors", tensors},
+          {"two-gpus", two_gpus},
           {"round-trip", round_trip},
           {"sticky-error", sticky_error},
           {"eviction", eviction}};

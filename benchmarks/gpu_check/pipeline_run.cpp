@@ -8,16 +8,29 @@
 #include "benchmarks/gpu_check/layout.hpp"
 
 namespace spillway::gpu_check {
+namespace {
+
+std::string visible_devices(hardware seen) {
+  if (seen != hardware::two_gpus) {
+    return seen == hardware::gpu ? first_gpu().uuid : "";
+  }
+  const std::vector<gpu::device> gpus = gpu::find_gpus().gpus;
+  if (gpus.size() < 2) {
+    throw skipped(fmt::format("it needs two GPUs, and Spillway sees {}", gpus.size()));
+  }
+  return gpus[0].uuid + ',' + gpus[1].uuid;
+}
+
+}  // namespace
 
 pipeline_run::pipeline_run(findings& found, const run_request& request)
     : folder_(found.folder() / request.name) {
-  std::vector<std::string> words{
-      "CUDA_VISIBLE_DEVICES=" + (request.sees == hardware::gpu ? first_gpu().uuid : ""),
-      built_path("bin/spillway"),
-      "run",
-      source_path("benchmarks/gpu_check/pipelines") / request.pipeline,
-      "--out",
-      folder_};
+  std::vector<std::string> words{"CUDA_VISIBLE_DEVICES=" + visible_devices(request.sees),
+                                 built_path("bin/spillway"),
+                                 "run",
+                                 source_path("benchmarks/gpu_check/pipelines") / request.pipeline,
+                                 "--out",
+                                 folder_};
   words.insert(words.end(), request.flags.begin(), request.flags.end());
   for (const std::string& setting : request.settings) {
     words.insert(words.end(), {"--set", "stages." + setting});

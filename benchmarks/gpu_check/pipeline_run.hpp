@@ -13,7 +13,7 @@ namespace spillway::gpu_check {
 using nlohmann::json;
 
 /// The devices that a run can see.
-enum class hardware { host, gpu };
+enum class hardware { host, gpu, two_gpus };
 
 struct run_request {
   /// Of its run folder, and of its report among the check's details.

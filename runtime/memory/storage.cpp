@@ -5,6 +5,7 @@
 #include <thread>
 #include <utility>
 
+#include "gpu/stream_group.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/room_request.hpp"
 #include "runtime/memory/tenant.hpp"
@@ -19,13 +20,13 @@ bool is_gpu(const gpu::open_device& device) {
 }  // namespace
 
 void finish_current_stream() {
-  if (gpu::stream* const stream = gpu::current_stream()) {
+  if (gpu::stream* const stream = gpu::entered_streams()) {
     stream->finish();
   }
 }
 
 void rest(std::chrono::nanoseconds time) {
-  gpu::stream* const stream = gpu::current_stream();
+  gpu::stream* const stream = gpu::entered_streams();
   if (stream != nullptr) {
     stream->finish();
     stream->leave();
@@ -66,6 +67,9 @@ storage::~storage() {
 }
 
 void storage::release() noexcept {
+  if (gpu::stream_group* const group = on_gpu_ ? gpu::stream_group::entered() : nullptr) {
+    group->drain();  // Freeing is ordered on one stream, and the others may be using it too.
+  }
   if (place expected = place::device; place_.compare_exchange_strong(expected, place::returning)) {
     vacate();
   } else if (expected != place::away) {

@@ -27,7 +27,7 @@ std::vector<std::shared_ptr<gpu::open_device>> open_devices(const plan& planned,
   std::vector devices{gpu::open({})};
   for (device_id device = 1; device < planned.cluster.devices(rank); ++device) {
     const bool used = std::ranges::any_of(planned.stages, [&](const planned_stage& stage) {
-      return seat_on(stage, rank, device) != nullptr;
+      return seat_holding(stage, rank, device) != nullptr;
     });
     devices.push_back(used ? gpu::open(planned.cluster.gpu(rank, device)) : nullptr);
   }

@@ -92,15 +92,34 @@ void lane_thread::serve(const std::string& name) {
   }
 }
 
+gpu::stream& lane_thread::enter_streams() {
+  const dispatcher& lanes = engine_.dispatcher_;
+  const auto [first, count] = lanes.extent_of(id_);
+  gpu::open_device& own = *engine_.devices_[device_];
+  gpu::stream* whole = &own.stream_on(
+      first, count, lanes.is_background(id_) ? gpu::urgency::background : gpu::urgency::foreground);
+  if (device_ != host_device_id) {
+    gpus_ = {{own.description().ordinal, whole->handle()}};
+  }
+  if (const std::span others = lanes.other_gpus(id_); !others.empty()) {
+    std::vector members{whole};
+    for (const device_id id : others) {
+      gpu::open_device& other = *engine_.devices_[id];
+      members.push_back(
+          &other.stream_on(0, other.description().partitions.size(), gpu::urgency::foreground));
+      gpus_.push_back({other.description().ordinal, members.back()->handle()});
+    }
+    whole = &group_.emplace(std::move(members));
+  }
+  whole->enter();
+  return *whole;
+}
+
 void lane_thread::execute() {
   stint& work = engine_.dispatcher_.work(id_);
-  const auto [first, count] = engine_.dispatcher_.extent_of(id_);
-  const bool behind = engine_.dispatcher_.is_background(id_);
   gpu::stream* entered = nullptr;
   try {
-    entered = &engine_.devices_[device_]->stream_on(
-        first, count, behind ? gpu::urgency::background : gpu::urgency::foreground);
-    entered->enter();
+    entered = &enter_streams();
   } catch (const std::exception& error) {
     work.outcome.failure = "stage \"" + engine_.plan_.stages[work.stage].name +
                            "\" cannot use its GPU: " + error.what();

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "gpu/host/background_thread.hpp"
+#include "gpu/stream_group.hpp"
 #include "runtime/node/engine.hpp"
 
 namespace spillway {
@@ -29,13 +30,15 @@ class lane_thread final : public lane_services {
 
   [[nodiscard]] run_time now() const override { return engine_.now(); }
   void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
-  [[nodiscard]] gpu::stream& stream() const override { return *gpu::current_stream(); }
+  [[nodiscard]] gpu::stream& stream() const override { return *gpu::entered_streams(); }
+  [[nodiscard]] std::vector<held_gpu> gpus() const override { return gpus_; }
   void await_replicas(bool waiting) override;
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;
 
  private:
   void serve(const std::string& name);
+  gpu::stream& enter_streams();
   void execute();
   void execute_in_background();
   void with_locks(const std::function<void()>& call);
@@ -44,6 +47,9 @@ class lane_thread final : public lane_services {
   const lane_id id_;
   const device_id device_;
   const bool on_core_;
+  /// Of the stint in hand.
+  std::vector<held_gpu> gpus_;
+  std::optional<gpu::stream_group> group_;
   std::atomic<std::size_t> partition_;
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> closing_ = false;

@@ -29,8 +29,8 @@ ceiling ceiling_of(const plan& planned, const planned_stage& stage) {
   if (!stage.takes_partition()) {
     return {1, "its thread's time: it waits for something outside, or has too much to do"};
   }
-  const auto by_instances =
-      static_cast<double>(stage.instances.value_or(0) * (on_gpu ? 1 : stage.width));
+  const auto by_instances = static_cast<double>(stage.instances.value_or(0) *
+                                                (on_gpu ? gpus_per_step(stage) : stage.width));
   if (stage.instances && by_instances <= lowest.partitions) {
     lowest = {by_instances, stage.instances == 1
                                 ? "its one instance: make its steps cheaper, or wider"

@@ -118,12 +118,36 @@ std::string_view policy_in_words(std::string_view policy) {
   return "each stage has its guaranteed cores whenever it has work, and lends them when idle";
 }
 
-std::string notes_on(const planned_stage& stage) {
+/// "0+1, or 2+3" for two groups of two.
+std::string gpu_groups_of(const planned_stage& stage, const cluster_shape& cluster) {
+  std::vector<std::string> groups;
+  for (const int rank : stage.hosts) {
+    for (const seat& place : stage.seats[rank]) {
+      if (place.overflow) {
+        continue;
+      }
+      std::string& text =
+          groups.emplace_back(fmt::to_string(cluster.gpu(rank, place.device).ordinal));
+      for (const device_id other : place.with_devices) {
+        text += fmt::format("+{}", cluster.gpu(rank, other).ordinal);
+      }
+      text += cluster.cores.size() > 1 ? fmt::format(" of node {}", cluster.launch_rank(rank)) : "";
+    }
+  }
+  return fmt::to_string(fmt::join(groups, ", or "));
+}
+
+std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
   std::string notes;
   if (stage.batch_has_no_effect) {
     notes += fmt::format("\"{}\" takes one task a step, so its batch stays 1.\n", stage.name);
   }
-  if (stage.width > 1) {
+  if (gpus_per_step(stage) > 1) {
+    notes += fmt::format(
+        "\"{}\" takes {} whole GPUs for each step ({}), and other stages there wait for it to "
+        "end.\n",
+        stage.name, gpus_per_step(stage), gpu_groups_of(stage, cluster));
+  } else if (stage.width > 1) {
     notes += fmt::format("\"{}\" needs {} {} for each step.\n", stage.name, stage.width,
                          prefers_gpu(stage) ? "partitions of a GPU" : "cores");
   }
@@ -156,7 +180,7 @@ std::string explain(const plan& planned) {
   for (stage_id id = 0; id < planned.stages.size(); ++id) {
     const planned_stage& stage = planned.stages[id];
     rows.push_back(row_of(stage, edges_of(stage, senders[id], planned)));
-    notes += notes_on(stage);
+    notes += notes_on(stage, planned.cluster);
   }
   if (std::ranges::any_of(planned.stages,
                           [](const auto& stage) { return queue_of(stage) == "auto"; })) {

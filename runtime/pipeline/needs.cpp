@@ -7,9 +7,9 @@
 #include <map>
 #include <numeric>
 
-#include "runtime/pipeline/replica_needs.hpp"
-
 #include "runtime/pipeline/counted.hpp"
+#include "runtime/pipeline/gpu_groups.hpp"
+#include "runtime/pipeline/replica_needs.hpp"
 
 namespace spillway {
 namespace {
@@ -129,26 +129,27 @@ std::vector<int> ranks_for_role(const std::vector<int>& allowed, const stage_ent
 
 void keep_nodes_that_fit(stage_needs& needs, const stage_entry& stage,
                          const cluster_shape& cluster) {
-  std::vector<int>& ranks = needs.candidates;
-  if (needs.kind == gpu::device_kind::gpu) {
-    std::erase_if(ranks, [&](int rank) { return !has_gpu(cluster, rank); });
-    if (needs.width > 1) {
-      stage.refuse("width", fmt::format("it needs {:g} GPUs for one step, but a step uses at most "
-                                        "one in this version. Use replicas to span several.",
-                                        *needs.width));
-    }
-    return;
-  }
+  const bool on_gpus = needs.kind == gpu::device_kind::gpu;
+  const auto size_of = [&](int rank) {
+    return on_gpus ? static_cast<int>(cluster.devices(rank)) - 1 : cluster.cores[rank];
+  };
   const int width = stage.planned.width;
-  const int largest = std::ranges::max(ranks, {}, [&](int rank) { return cluster.cores[rank]; });
-  if (cluster.cores[largest] < width) {
+  if (const int largest = std::ranges::max(needs.candidates, {}, size_of);
+      size_of(largest) < width) {
+    const char* unit = on_gpus ? "GPU" : "core";
+    const bool could_use_cpu =
+        on_gpus && std::ranges::count(stage.planned.kind.traits.devices, "cpu") > 0;
     stage.refuse(
         "width",
         fmt::format("it needs {} for one step, but the largest node that it can run on "
-                    "(rank {}) has {}. Lower its width, or give that node more cores.",
-                    counted(width, "core"), largest, counted(cluster.cores[largest], "core")));
+                    "(rank {}) has {}. Lower its width, or give that node more {}s.{}",
+                    counted(width, unit), largest, counted(size_of(largest), unit), unit,
+                    could_use_cpu ? R"( If you meant cores, set its devices to ["cpu"].)" : ""));
   }
-  std::erase_if(ranks, [&](int rank) { return cluster.cores[rank] < width; });
+  std::erase_if(needs.candidates, [&](int rank) { return size_of(rank) < width; });
+  if (on_gpus && width > 1) {
+    needs.groups = gpu_groups(cluster, needs.candidates, width);
+  }
 }
 
 /// `needs` ends with the stage whose share is one too many.

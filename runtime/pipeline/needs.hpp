@@ -21,6 +21,8 @@ struct stage_needs {
   std::optional<double> width;
   /// The GPUs that its replicas have been given, if it has several.
   std::vector<site> gpus;
+  /// If a step needs several GPUs, the groups that it could take, best first.
+  std::vector<std::vector<site>> groups;
 };
 
 /// Whether it could run on a GPU, or asks to.

@@ -29,12 +29,34 @@ std::vector<double> weights_of(const std::vector<placement_request>& requests) {
   return weights;
 }
 
+/// The members of the least loaded groups. Adds the stage to their load.
+std::vector<int> choose_groups(const placement_request& request, double weight,
+                               const std::vector<int>& cores, std::vector<double>& load) {
+  std::vector<std::vector<int>> groups = request.groups;
+  std::ranges::stable_sort(groups, {}, [&](const std::vector<int>& group) {
+    const int busiest = std::ranges::max(group, {}, [&](int rank) { return load[rank]; });
+    return std::round(load[busiest] * 1e12);
+  });
+  groups.resize(std::min(groups.size(), request.most_hosts));
+  std::vector<int> hosts;
+  for (const std::vector<int>& group : groups) {
+    hosts.insert(hosts.end(), group.begin(), group.end());
+  }
+  for (const int rank : hosts) {
+    load[rank] += weight / cores[rank] / static_cast<double>(hosts.size());
+  }
+  std::ranges::sort(hosts);
+  return hosts;
+}
+
 void choose_hosts(const std::vector<placement_request>& requests, const std::vector<int>& cores,
                   const link_speeds& links, std::vector<placement>& placed) {
   const std::vector<double> weights = weights_of(requests);
   const auto turn = [&](std::size_t stage) {
-    const bool has_choice = requests[stage].candidates.size() > requests[stage].most_hosts;
-    return std::tuple(has_choice, -weights[stage], stage);
+    const placement_request& request = requests[stage];
+    const std::size_t choices =
+        request.groups.empty() ? request.candidates.size() : request.groups.size();
+    return std::tuple(choices > request.most_hosts, -weights[stage], stage);
   };
   std::vector<std::size_t> order(requests.size());
   std::iota(order.begin(), order.end(), 0);
@@ -42,6 +64,10 @@ void choose_hosts(const std::vector<placement_request>& requests, const std::vec
 
   std::vector<double> load(cores.size());
   for (const std::size_t stage : order) {
+    if (!requests[stage].groups.empty()) {
+      placed[stage].hosts = choose_groups(requests[stage], weights[stage], cores, load);
+      continue;
+    }
     // Rounding keeps sums such as 0.1 + 0.2 tied with 0.3. Rank 0 has the sources and sinks.
     const auto preference = [&](int rank) {
       double closeness = 0;
@@ -71,20 +97,21 @@ struct node_claims {
   double stated = 0;
   /// The shares of those that it hosts.
   double hosted = 0;
-  /// What its single-host stages are owed for the other nodes that they may use.
+  /// What the stages on one host, or on groups, are owed for the other nodes that they may use.
   double owed = 0;
   int unstated_stages = 0;
 };
 
+/// For each of its hosts.
 double owed_from_elsewhere(const placement_request& request, const std::vector<int>& hosts,
                            const std::vector<int>& cores) {
   double elsewhere = 0;
-  if (hosts.size() == 1) {
+  if (hosts.size() == 1 || !request.groups.empty()) {
     for (const int rank : request.allowed) {
-      elsewhere += rank == hosts.front() ? 0 : cores[rank];
+      elsewhere += std::ranges::binary_search(hosts, rank) ? 0 : cores[rank];
     }
   }
-  return request.share.value_or(0) * elsewhere;
+  return request.share.value_or(0) * elsewhere / static_cast<double>(hosts.size());
 }
 
 /// How one node meets its claims.

@@ -19,6 +19,9 @@ struct placement_request {
   std::optional<double> share = {};
   /// The requests of the stages that it shares an edge with.
   std::vector<std::size_t> neighbours = {};
+  /// If each copy needs several nodes at once, the disjoint groups of candidates that it could
+  /// have, best first. `most_hosts` then counts groups.
+  std::vector<std::vector<int>> groups = {};
 };
 
 struct placement {

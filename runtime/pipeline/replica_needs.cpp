@@ -3,49 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <limits>
 
+#include "runtime/pipeline/gpu_groups.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 
 namespace spillway {
 namespace {
 
 constexpr std::int64_t max_replicas = 10'000;
-
-/// The speed of the slowest link from `added` to the group, and how few of those are on its node.
-std::pair<double, std::ptrdiff_t> fit(const cluster_shape& cluster, const std::vector<site>& group,
-                                      site added) {
-  double slowest = std::numeric_limits<double>::max();
-  for (const site member : group) {
-    slowest = std::min(slowest, link_speed(cluster, member, added));
-  }
-  return {slowest, -std::ranges::count(group, added.rank, &site::rank)};
-}
-
-// A collective goes at the speed of its slowest link. This grows a group from each GPU in turn.
-std::vector<site> best_linked(const cluster_shape& cluster, const std::vector<site>& gpus,
-                              std::size_t count) {
-  std::vector<site> best;
-  double best_speed = -1;
-  for (const site first : gpus) {
-    std::vector<site> group{first};
-    std::vector<site> others = gpus;
-    std::erase(others, first);
-    double speed = std::numeric_limits<double>::max();
-    while (group.size() < count) {
-      const site next =
-          std::ranges::max(others, {}, [&](site each) { return fit(cluster, group, each); });
-      speed = std::min(speed, fit(cluster, group, next).first);
-      group.push_back(next);
-      std::erase(others, next);
-    }
-    if (speed > best_speed) {
-      best = std::move(group);
-      best_speed = speed;
-    }
-  }
-  return best;
-}
 
 void expect_cores(const stage_entry& stage, const stage_needs& needs,
                   const cluster_shape& cluster) {
@@ -135,6 +100,10 @@ void reserve_for_replicas(const std::vector<stage_entry>& stages, const cluster_
     needs[id].may_overflow = false;
     if (needs[id].kind == gpu::device_kind::cpu) {
       expect_cores(stages[id], needs[id], cluster);
+    } else if (!needs[id].groups.empty()) {
+      stages[id].refuse("width",
+                        "a replica has at most one GPU. Lower its width to 1, or remove its "
+                        "replicas.");
     } else if (stages[id].planned.replicas > 1) {
       needs[id].gpus = choose_gpus(stages[id], needs[id], cluster, taken);
       taken.insert(taken.end(), needs[id].gpus.begin(), needs[id].gpus.end());

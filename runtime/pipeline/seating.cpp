@@ -24,6 +24,10 @@ std::vector<site> sites_of(const cluster_shape& cluster, device_kind kind) {
   return sites;
 }
 
+int number_of(const std::vector<site>& sites, site wanted) {
+  return static_cast<int>(std::ranges::find(sites, wanted) - sites.begin());
+}
+
 std::vector<int> sites_on(const std::vector<site>& sites, const std::vector<int>& ranks) {
   std::vector<int> found;
   for (const int rank : ranks) {
@@ -86,6 +90,39 @@ std::size_t seat_on_sites(planned_stage& stage, const stage_needs& needs, const 
   return left;
 }
 
+/// The same, with an instance on the first GPU of each group that the stage was placed on. Its
+/// steps take the same time from every GPU of a group, so it is guaranteed what the fullest can
+/// give.
+std::size_t seat_on_groups(planned_stage& stage, const stage_needs& needs, const placement& placed,
+                           const std::vector<site>& sites, const cluster_shape& cluster) {
+  std::size_t left = stage.instances.value_or(std::numeric_limits<std::size_t>::max());
+  for (const int number : placed.hosts) {
+    const auto group = std::ranges::find(needs.groups, sites[number],
+                                         [](const auto& members) { return members.front(); });
+    if (group == needs.groups.end()) {
+      continue;
+    }
+    const auto [rank, device] = sites[number];
+    seat& place = stage.seats[rank].emplace_back(seat{.device = device});
+    double fraction = 1;
+    for (const site member : *group) {
+      fraction = std::min(fraction, placed.guaranteed[number_of(sites, member)] /
+                                        cluster.partitions(rank, member.device));
+      if (member.device != device) {
+        place.with_devices.push_back(member.device);
+      }
+    }
+    stage.width = place.width = cluster.partitions(rank, device);
+    place.guaranteed = fraction * place.width;
+    stage.guaranteed[rank] += fraction * static_cast<double>(group->size());
+    if (!stage.runs_on(rank)) {
+      stage.hosts.push_back(rank);
+    }
+    --left;
+  }
+  return left;
+}
+
 /// One for each seat, and then another for each that has a core for it, until all have a place.
 void seat_replicas(planned_stage& stage) {
   std::vector<std::pair<seat*, std::size_t>> seats;
@@ -134,6 +171,10 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
       std::erase_if(requests.back().candidates,
                     [&](int number) { return std::ranges::count(chosen, sites[number]) == 0; });
     }
+    for (const std::vector<site>& group : needs[id].groups) {
+      std::ranges::transform(group, std::back_inserter(requests.back().groups.emplace_back()),
+                             [&](site member) { return number_of(sites, member); });
+    }
     for (const stage_id other : neighbours[id]) {
       if (needs[other].kind == kind) {
         requests.back().neighbours.push_back(std::ranges::lower_bound(members, other) -
@@ -153,7 +194,8 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
     stage.seats.resize(planned.nodes());
     stage.guaranteed.resize(planned.nodes());
     const stage_needs& own = needs[members[member]];
-    const std::size_t spare_instances = seat_on_sites(stage, own, placed[member], sites, cluster);
+    const std::size_t spare_instances = (own.groups.empty() ? seat_on_sites : seat_on_groups)(
+        stage, own, placed[member], sites, cluster);
     if (takes_rounds(stage)) {
       seat_replicas(stage);
     }
@@ -179,6 +221,17 @@ device_kind kind_of(const planned_stage& stage) {
 const seat* seat_on(const planned_stage& stage, int rank, device_id device) {
   const auto found = std::ranges::find(stage.seats[rank], device, &seat::device);
   return found == stage.seats[rank].end() ? nullptr : &*found;
+}
+
+const seat* seat_holding(const planned_stage& stage, int rank, device_id device) {
+  const auto found = std::ranges::find_if(stage.seats[rank], [&](const seat& place) {
+    return place.device == device || std::ranges::count(place.with_devices, device) > 0;
+  });
+  return found == stage.seats[rank].end() ? nullptr : &*found;
+}
+
+std::size_t gpus_per_step(const planned_stage& stage) {
+  return 1 + stage.seats[stage.hosts.front()].front().with_devices.size();
 }
 
 }  // namespace spillway

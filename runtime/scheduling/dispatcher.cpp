@@ -29,12 +29,15 @@ dispatcher::dispatcher(const plan& planned, int rank, node_flow& flow)
     device.first = partitions_.size();
     device.end = device.first + planned.cluster.partitions(rank, id);
     device.served.resize(planned.stages.size());
+    device.groups.resize(planned.stages.size());
+    device.rounds.resize(planned.stages.size());
     for (const planned_stage& stage : planned.stages) {
       const seat* place = seat_on(stage, rank, id);
       device.widths.push_back(place != nullptr ? place->width : 0);
     }
     partitions_.resize(device.end, {.device = id});
   }
+  form_groups(rank);
   std::size_t replicas = 0;
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     if (!planned.stages[stage].takes_partition() && planned.stages[stage].runs_on(rank)) {
@@ -172,6 +175,9 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
     }
     grow_gang(now, orders);
     serve_loops(now, orders);
+    if (serve_claims(now, orders)) {
+      continue;
+    }
     std::optional<choice> best;
     for (std::size_t partition = 0; partition < partitions_.size(); ++partition) {
       const auto option = is_free(partition) ? choose(partition, now) : std::nullopt;
@@ -210,7 +216,8 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
     if (best && next.rank != best->under->rank) {
       break;
     }
-    if (state.owned[next.stage] >= next.owned_limit) {
+    if (state.owned[next.stage] >= next.owned_limit ||
+        devices_[state.device].groups[next.stage] != nullptr) {
       continue;
     }
     if (background.busy && background.work.stage == next.stage) {
@@ -257,6 +264,10 @@ std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, co
     return std::nullopt;
   }
   const int width = width_on(partition, under.stage);
+  if (devices_[partitions_[partition].device].claimed_for && !may_pass_claim(*option, now)) {
+    option->in_background = true;
+    return may_run_under_claim(*option) ? option : std::nullopt;
+  }
   if (width > 1 && option->what == choice::kind::step) {
     return may_gather(under.stage) && (!under.borrowed || has_room_to_borrow(partition, width, now))
                ? option
@@ -336,6 +347,10 @@ void dispatcher::begin(lane_id lane, run_time now, std::vector<order>& orders) {
   state.busy = true;
   state.held = {};
   state.assigned_at = now;
+  const stint::call call = state.work.begins_with;
+  if (call == stint::call::start || call == stint::call::step || call == stint::call::finish) {
+    ++devices_[device_of(lane)].rounds[state.work.stage];
+  }
   orders.push_back({order::kind::begin, lane});
 }
 
@@ -360,8 +375,11 @@ void dispatcher::release(lane_id lane, run_time now) {
   } else if (is_gpu(state.partition)) {
     // A GPU's time is counted in whole cards, and is spent for as long as it is held.
     const device_state& device = devices_[device_of(lane)];
-    const auto partitions = static_cast<duration::rep>(device.end - device.first);
-    state.held = {state.held.total / partitions, state.held.borrowed / partitions};
+    const gpu_group* group = std::exchange(state.group, nullptr);
+    const auto cards = group != nullptr ? std::ssize(group->devices) : 1;
+    const auto partitions = static_cast<duration::rep>(
+        group != nullptr ? group->partitions.size() : device.end - device.first);
+    state.held = {state.held.total * cards / partitions, state.held.borrowed * cards / partitions};
     outcome.busy = state.held.total;
   } else if (lane < partitions_.size() && now < background_from_ && elapsed > 2ms &&
              outcome.busy < scaled(elapsed, 0.7)) {
@@ -387,7 +405,8 @@ bool dispatcher::review(run_time now) {
 }
 
 bool dispatcher::has_work(stage_id stage, device_id device, run_time now) const {
-  return flow_.instances(stage, device).running() > 0 || flow_.next(stage, device, now);
+  const device_id home = home_of(stage, device);
+  return flow_.instances(stage, home).running() > 0 || flow_.next(stage, home, now);
 }
 
 // Cuts short the stints that have met a long step. True if any may need it later.
@@ -416,10 +435,11 @@ device_load dispatcher::load(device_id device, run_time now) {
   charge(now);
   device_load result{.now = now};
   for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
-    result.stages.push_back({.finished = flow_.is_finished(stage),
-                             .has_work = has_work(stage, device, now),
-                             .step_cost = flow_.instances(stage, device).step_cost(),
-                             .served = devices_[device].served[stage]});
+    result.stages.push_back(
+        {.finished = flow_.is_finished(stage),
+         .has_work = has_work(stage, device, now),
+         .step_cost = flow_.instances(stage, home_of(stage, device)).step_cost(),
+         .served = devices_[device].served[stage]});
   }
   for (std::size_t number = devices_[device].first; number < devices_[device].end; ++number) {
     result.owned.push_back(partitions_[number].owned);

@@ -3,6 +3,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "runtime/flow/node_flow.hpp"
@@ -56,7 +57,9 @@ class dispatcher {
     std::size_t count = 1;
   };
   [[nodiscard]] extent extent_of(lane_id lane) const { return lanes_[lane].spread; }
-  /// The partitions whose time goes to the lane now.
+  /// The GPUs that a busy lane holds whole, beside its own.
+  [[nodiscard]] std::span<const device_id> other_gpus(lane_id lane) const;
+  /// The partitions of its own device whose time goes to the lane now.
   [[nodiscard]] std::size_t partitions_held(lane_id lane) const;
   /// It has work, and other lanes have all its partitions.
   [[nodiscard]] bool is_parked(lane_id lane) const;
@@ -100,11 +103,31 @@ class dispatcher {
     std::size_t payer = 0;
   };
 
+  /// The GPUs that each step of one instance takes whole.
+  struct gpu_group {
+    stage_id stage = 0;
+    /// The instance's own comes first.
+    std::vector<device_id> devices;
+    std::vector<std::size_t> partitions;
+    /// The part of their time that it is guaranteed.
+    double fraction = 0;
+  };
+
+  /// A group's next step, and its right to the GPUs.
+  struct claim {
+    /// The strongest first.
+    enum class right { overdue, has_deadline, owned, borrowed };
+    right by;
+    const gpu_group* group;
+    node_flow::next_call call;
+  };
+
   struct lane_state {
     stint work;
     bool busy = false;
     std::size_t partition = 0;
     extent spread;
+    const gpu_group* group = nullptr;
     occupancy held;
     run_time assigned_at{};
     std::shared_ptr<shared_loop> offered;
@@ -121,6 +144,12 @@ class dispatcher {
     /// By stage.
     std::vector<int> widths;
     std::vector<duration> served;
+    /// The group that takes this GPU, if the stage's steps take several.
+    std::vector<const gpu_group*> groups;
+    /// The calls begun here that every replica makes.
+    std::vector<std::size_t> rounds;
+    /// While a group claims this GPU: when that expects to have the rest.
+    std::optional<run_time> claimed_for;
   };
 
   struct partition_state {
@@ -195,11 +224,24 @@ class dispatcher {
   [[nodiscard]] bool may_gather(stage_id stage) const;
   lane_id seat_replica(const choice& chosen, std::vector<order>& orders);
 
+  void form_groups(int rank);
+  /// Where the stage's instances are, whose steps use that device.
+  [[nodiscard]] device_id home_of(stage_id stage, device_id device) const;
+  [[nodiscard]] std::optional<claim> claim_of(const gpu_group& group, run_time now) const;
+  [[nodiscard]] bool stands_back(const claim& wanted, std::size_t partition, run_time now) const;
+  [[nodiscard]] run_time expected_free(const gpu_group& group, run_time now) const;
+  [[nodiscard]] bool may_begin(const gpu_group& group, run_time now) const;
+  [[nodiscard]] bool may_pass_claim(const choice& option, run_time now) const;
+  [[nodiscard]] bool may_run_under_claim(const choice& option) const;
+  bool serve_claims(run_time now, std::vector<order>& orders);
+  void begin_group(const claim& granted, run_time now, std::vector<order>& orders);
+
   const plan& plan_;
   node_flow& flow_;
   std::vector<device_state> devices_;
   std::vector<partition_state> partitions_;
   std::deque<lane_state> lanes_;
+  std::deque<gpu_group> groups_;
   std::vector<stage_id> waiting_stages_;
   lane_id first_replica_lane_ = 0;
 

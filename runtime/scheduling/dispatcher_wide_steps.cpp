@@ -50,7 +50,16 @@ std::vector<dispatcher::choice> dispatcher::spread(const choice& chosen, bool in
 // False if that is less than the stage needs.
 bool dispatcher::begin_spread(const choice& chosen, run_time now, std::vector<order>& orders) {
   const std::vector<choice> in_front = spread(chosen, false, now);
-  const std::vector<choice> behind = spread(chosen, true, now);
+  std::vector<choice> behind = spread(chosen, true, now);
+  if (chosen.in_background &&
+      std::ssize(behind) < width_on(chosen.partition, chosen.under->stage)) {
+    // It is under a claim, on a GPU that is idle.
+    const device_state& device = devices_[partitions_[chosen.partition].device];
+    behind.assign(device.end - device.first, chosen);
+    for (std::size_t number = 0; number < behind.size(); ++number) {
+      behind[number].partition = device.first + number;
+    }
+  }
   const bool in_background = behind.size() > in_front.size();
   const std::vector<choice>& parts = in_background ? behind : in_front;
   if (std::ssize(parts) < width_on(chosen.partition, chosen.under->stage)) {

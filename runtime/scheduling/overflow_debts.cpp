@@ -27,7 +27,7 @@ duration borrowed_by(stage_id stage, const device_load& load) {
 overflow_debts::overflow_debts(const plan& planned, int rank, device_id device)
     : plan_(planned), accounts_(planned.stages.size()) {
   for (stage_id stage = 0; stage < accounts_.size(); ++stage) {
-    if (const seat* own = seat_on(planned.stages[stage], rank, device)) {
+    if (const seat* own = seat_holding(planned.stages[stage], rank, device)) {
       accounts_[stage].reach = device == host_device_id
                                    ? static_cast<double>(own->instances) * own->width
                                    : planned.cluster.partitions(rank, device);

@@ -18,12 +18,14 @@ constexpr double overflow_share = 0.01;
 constexpr duration longest_debt = 10s;
 /// A stage with no work saves up for no longer, or it would shut others out when work came.
 constexpr duration idle_savings = 20ms;
+/// A stage that needs several GPUs waits on this one for what runs on the others.
+constexpr duration group_savings = 300ms;
 
 /// A partition's owners can repay only what they took from each other. Credit for time that went to
 /// anyone else would be passed back and forth among them for ever.
 void write_off(std::vector<share_ledger::slice>& owners) {
   const auto beyond_savings = [](const share_ledger::slice& owned) {
-    return std::max(owned.credit - scaled(idle_savings, owned.fraction), 0ns);
+    return std::max(owned.credit - scaled(owned.savings, owned.fraction), 0ns);
   };
   duration owed{};
   duration repayable{};
@@ -45,7 +47,7 @@ std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device
   std::vector<stage_id> stages;
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     if (planned.stages[stage].takes_partition() &&
-        seat_on(planned.stages[stage], rank, device) != nullptr) {
+        seat_holding(planned.stages[stage], rank, device) != nullptr) {
       stages.push_back(stage);
     }
   }
@@ -53,20 +55,59 @@ std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device
 }
 
 share_ledger::share_ledger(const plan& planned, int rank, device_id device)
-    : widths_(planned.stages.size()),
+    : on_gpu_(device != host_device_id),
+      widths_(planned.stages.size()),
+      in_one_step_(planned.stages.size()),
+      grouped_(planned.stages.size()),
       shares_(planned.stages.size()),
       slices_(planned.cluster.partitions(rank, device)),
       had_work_(planned.stages.size()) {
   for (const stage_id stage : stages_on_partitions(planned, rank, device)) {
-    const seat& own = *seat_on(planned.stages[stage], rank, device);
-    shares_[stage] = own.overflow ? overflow_share : own.guaranteed;
-    widths_[stage] = own.width;
+    const seat& own = *seat_holding(planned.stages[stage], rank, device);
+    grouped_[stage] = !own.with_devices.empty();
+    if (grouped_[stage]) {
+      shares_[stage] = own.guaranteed / own.width * static_cast<double>(slices_.size());
+    } else {
+      shares_[stage] = own.overflow ? overflow_share : own.guaranteed;
+    }
+    in_one_step_[stage] = own.instances == 1 && planned.stages[stage].share ? own.guaranteed : 0;
+    widths_[stage] = grouped_[stage] ? 1 : own.width;
   }
   lay_out();
 }
 
-// Whole partitions first, then the remainders from the largest down, each split only if it must be.
 void share_ledger::lay_out() {
+  std::vector<slice> owners;
+  for (stage_id stage = 0; stage < shares_.size(); ++stage) {
+    if (shares_[stage] > 0) {
+      owners.push_back({stage, shares_[stage] / static_cast<double>(slices_.size())});
+    }
+  }
+  pack();
+  if (on_gpu_ && !std::ranges::all_of(owners, [&](const slice& owned) {
+        return can_keep_to_its_slices(owned.stage);
+      })) {
+    std::ranges::fill(slices_, owners);
+  }
+}
+
+// A step on a GPU has only the partitions that are free as it begins, and one that is shared with
+// another stage seldom is.
+bool share_ledger::can_keep_to_its_slices(stage_id stage) const {
+  int whole = 0;
+  double largest = 0;
+  for (const std::vector<slice>& owners : slices_) {
+    if (const auto own = std::ranges::find(owners, stage, &slice::stage); own != owners.end()) {
+      whole += own->fraction + rounding >= 1 ? 1 : 0;
+      largest = std::max(largest, own->fraction);
+    }
+  }
+  return !grouped_[stage] && (widths_[stage] == 1 || whole >= widths_[stage]) &&
+         std::max<double>(whole, largest) + rounding >= in_one_step_[stage];
+}
+
+// Whole partitions first, then the remainders from the largest down, each split only if it must be.
+void share_ledger::pack() {
   std::ranges::fill(slices_, std::vector<slice>());
   std::vector<double> free(slices_.size(), 1.0);
   const auto place = [&](stage_id stage, double wanted) {
@@ -102,6 +143,13 @@ void share_ledger::lay_out() {
 
 void share_ledger::update(const device_load& load) {
   const duration passed = load.now - updated_at_;
+  // Such a step cannot give way, even where it is borrowed.
+  duration longest_group_step{};
+  for (stage_id stage = 0; stage < grouped_.size(); ++stage) {
+    if (grouped_[stage] && !load.stages[stage].finished) {
+      longest_group_step = std::max(longest_group_step, load.stages[stage].step_cost);
+    }
+  }
   for (std::size_t partition = 0; partition < slices_.size(); ++partition) {
     auto& owners = slices_[partition];
     for (slice& owned : owners) {
@@ -110,6 +158,7 @@ void share_ledger::update(const device_load& load) {
       owned.credit = std::min(owned.credit + scaled(passed, owned.fraction) - (used - owned.used),
                               scaled(waiting ? longest_debt : idle_savings, owned.fraction));
       owned.used = used;
+      owned.savings = (grouped_[owned.stage] ? group_savings : idle_savings) + longest_group_step;
     }
     write_off(owners);
     for (slice& owned : owners) {

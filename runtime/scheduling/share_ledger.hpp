@@ -10,6 +10,8 @@ namespace spillway {
 std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device_id device);
 
 /// Lays the stages' shares out on a device's partitions, and keeps account of what each is owed.
+/// A GPU on which no such layout would keep the shares is shared by time alone: every stage has the
+/// same fraction of each partition.
 class share_ledger {
  public:
   /// A stage's part of one partition.
@@ -21,6 +23,8 @@ class share_ledger {
     duration used{};
     /// For `grant::owned_limit`.
     duration limit{};
+    /// The time for which it keeps its credit, whoever had the partition.
+    duration savings{};
   };
 
   share_ledger(const plan& planned, int rank, device_id device);
@@ -39,8 +43,15 @@ class share_ledger {
 
  private:
   void lay_out();
+  void pack();
+  [[nodiscard]] bool can_keep_to_its_slices(stage_id stage) const;
 
+  bool on_gpu_;
   std::vector<int> widths_;
+  /// The share that each stage states, if it has only one step at a time to spend it with.
+  std::vector<double> in_one_step_;
+  /// Whether each stage's steps take several GPUs.
+  std::vector<bool> grouped_;
   std::vector<double> shares_;
   std::vector<std::vector<slice>> slices_;
   std::vector<bool> had_work_;

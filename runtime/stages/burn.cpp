@@ -1,7 +1,7 @@
 
 #include <spillway/plugin.hpp>
 
-#include "gpu/open_device.hpp"
+#include "gpu/stream_group.hpp"
 #include "runtime/data/time.hpp"
 #include "runtime/stages/bounded_option.hpp"
 #include "runtime/stages/built_in.hpp"
@@ -14,7 +14,7 @@ duration milliseconds_option(const options& with, std::string_view key) {
   return scaled(duration(1'000'000), find_between(with, key, 0.0, day_ms).value_or(0));
 }
 
-void spend(duration time) { gpu::current_stream()->burn(time); }
+void spend(duration time) { gpu::entered_streams()->burn(time); }
 
 class burn {
  public:

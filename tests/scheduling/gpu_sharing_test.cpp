@@ -105,6 +105,18 @@ struct model : work {
   static void restore(const task& /*state*/) {}
 };
 
+TEST(gpu_sharing, a_stage_with_one_instance_has_a_share_that_is_no_whole_number_of_partitions) {
+  for (const char* policy : {"cascade", "silo"}) {
+    pipeline stages;
+    stages.add<model>("train", model{{7ms}}).from(stages.add<feed>("input")).share(0.45);
+    add_fed(stages, "infer", 3ms).share(0.55).deadline(50ms);
+    virtual_cluster cluster(make_plan(stages, with_gpus({1}, 1), {.policy = policy}), 0);
+    cluster.run(2s);
+    EXPECT_NEAR(gpus_over(cluster, 1s, "train"), 0.45, 0.03) << policy;
+    EXPECT_NEAR(gpus_over(cluster, 1s, "infer"), 0.55, 0.03) << policy;
+  }
+}
+
 TEST(gpu_placement, puts_neighbours_on_the_faster_link) {
   for (int linked = 0; linked < 3; ++linked) {
     cluster_shape shape = with_gpus({1}, 4);

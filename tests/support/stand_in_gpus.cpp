@@ -67,6 +67,10 @@ void* stand_in_gpus::symbol(const char* name) {
   return found;
 }
 
+void stand_in_gpus::occupy(void* stream, std::chrono::nanoseconds time) {
+  reinterpret_cast<void (*)(void*, long)>(symbol("stand_in_occupy"))(stream, time.count());
+}
+
 long stand_in_gpus::tally(const char* name) {
   return reinterpret_cast<long (*)(const char*)>(symbol("stand_in_tally"))(name);
 }

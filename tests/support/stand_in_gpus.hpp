@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <optional>
 #include <string>
@@ -39,6 +40,9 @@ class stand_in_gpus {
   /// In each process, that CUDA call returns `error` `times` times, after `successes` that do not.
   /// The call "kernel" stands for a kernel of `burn` that faults as it runs, which is sticky.
   void fail(const std::string& call, int error, int successes = 0, int times = 1);
+
+  /// Puts work of that length on one of the stand-in's streams, as a stage's kernel would.
+  static void occupy(void* stream, std::chrono::nanoseconds time);
 
   /// One of the tallies in machine.hpp, for this process since the stand-in started in it.
   [[nodiscard]] static long tally(const char* name);

@@ -46,6 +46,30 @@ struct fill_stage : gpu_stage {
   }
 };
 
+/// The same from the step's second GPU, while its own stream has nothing to wait for.
+struct fill_from_afar_stage : gpu_stage {
+  static task step(const task& input, context& ctx) {
+    const held_gpu own = ctx.gpus().at(0);
+    const held_gpu far = ctx.gpus().at(1);
+    auto* const stream = static_cast<cudaStream_t>(far.stream);
+    tensor words = ctx.allocate(dtype::uint32, {3'000'001});
+    void* address = words.mutable_data();
+    upscale::check(cudaStreamSynchronize(stream_of(ctx)), "wait for an allocation");
+
+    upscale::check(cudaSetDevice(far.ordinal), "choose the second GPU");
+    void* made = nullptr;
+    upscale::check(cudaMallocAsync(&made, words.size_bytes(), stream), "allocate on it");
+    hold(stream, 1, 3ms);
+    fill(stream, made, words.size(), input.index());
+    upscale::check(
+        cudaMemcpyPeerAsync(address, own.ordinal, made, far.ordinal, words.size_bytes(), stream),
+        "copy between the GPUs");
+    upscale::check(cudaFreeAsync(made, stream), "free its memory");
+    ctx.pace();
+    return input.derive().set_tensor("words", std::move(words));
+  }
+};
+
 unsigned wrong_words(const tensor& words, unsigned seed, context& ctx) {
   tensor wrong = ctx.to_device(tensor(dtype::uint32, {1}));
   count_wrong(stream_of(ctx), words.data(), words.size(), seed,
@@ -136,6 +160,7 @@ SPILLWAY_PLUGIN(stages) {
   using namespace spillway::gpu_check;
   stages.add<hold_stage>("hold");
   stages.add<fill_stage>("fill");
+  stages.add<fill_from_afar_stage>("fill-from-afar");
   stages.add<verify_stage>("verify");
   stages.add<model_stage>("model");
   stages.add<illegal_address_stage>("illegal-address");

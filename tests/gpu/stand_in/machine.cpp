@@ -201,6 +201,11 @@ extern "C" long stand_in_tally(const char* name) {
 
 extern "C" bool stand_in_reaches(cudaStream_t stream, int sm) { return stream->context->sms[sm]; }
 
+extern "C" void stand_in_occupy(void* stream, long nanoseconds) {
+  const std::scoped_lock lock(the_machine().mutex);
+  static_cast<cudaStream_t>(stream)->submit(std::chrono::nanoseconds(nanoseconds));
+}
+
 extern "C" int stand_in_priority(cudaStream_t stream) { return stream->priority; }
 
 }  // namespace spillway::stand_in
