@@ -47,6 +47,12 @@ class encoder {
     write_all(flow.initDrained(from.drained.size()), from.drained);
     write_all(flow.initHands(from.hands.size()), from.hands);
     write_all(flow.initRoundsPlayed(from.rounds_played.size()), from.rounds_played);
+    write_all(flow.initGaps(from.gaps.size()), from.gaps);
+    write_all(flow.initPauses(from.pauses.size()), from.pauses);
+    write_all(flow.initPleas(from.pleas.size()), from.pleas);
+    write_all(flow.initEpochOrders(from.epoch_orders.size()), from.epoch_orders);
+    write_all(flow.initPartReports(from.part_reports.size()), from.part_reports);
+    write_all(flow.initSnapshots(from.snapshots.size()), from.snapshots);
   }
 
   void write(schema::PeerMessage::Builder to, const transport::collective_piece& from) {
@@ -128,6 +134,7 @@ class encoder {
     to.setRetried(from.retried);
     to.setEmitted(from.emitted);
     to.setSpilled(from.spilled);
+    to.setDropped(from.dropped);
     to.setLate(from.late);
     to.setQueued(from.queued);
     to.setBusy(from.busy.count());
@@ -174,6 +181,7 @@ class encoder {
     write_all(to.initParcels(from.parcels.size()), from.parcels);
     write_all(to.initLeaders(from.leaders.size()), from.leaders);
     to.setLast(from.last);
+    to.setEpoch(from.epoch);
   }
 
   void write(schema::VersionedTask::Builder to, const versioned_task& from) {
@@ -190,6 +198,104 @@ class encoder {
     write(to.initItem(), from.item);
     to.setBytes(from.bytes);
     write_all(to.initMarks(from.marks.size()), from.marks);
+    write_all(to.initSpans(from.spans.size()), from.spans);
+    to.setEpoch(from.epoch);
+  }
+
+  void write(schema::OrderSpan::Builder to, const order_span& from) {
+    to.setOrderer(from.orderer);
+    to.setFrom(from.from);
+    to.setTo(from.to);
+  }
+
+  void write(schema::OrderFront::Builder to, const order_front& from) {
+    to.setSource(from.source);
+    to.setIndex(from.index);
+    to.setJoint(from.joint);
+  }
+
+  void write(schema::OrderPause::Builder to, const flow_message::order_pause& from) {
+    to.setOrderer(from.orderer);
+    to.setNumber(from.number);
+    write_all(to.initFronts(from.fronts.size()), from.fronts);
+  }
+
+  void write(schema::OrderPlea::Builder to, const flow_message::order_plea& from) {
+    to.setOrderer(from.orderer);
+    to.setPause(from.pause);
+  }
+
+  void write(schema::EpochOrder::Builder to, const epoch_order& from) {
+    to.setPart(from.part);
+    to.setEpoch(from.epoch);
+    to.setWhat(static_cast<std::uint8_t>(from.what));
+    to.setRoom(from.room);
+    to.setLast(from.last);
+  }
+
+  void write(schema::PartReport::Builder to, const part_report& from) {
+    to.setPart(from.part);
+    to.setEpoch(from.epoch);
+    to.setStirred(from.stirred);
+    to.setFinished(from.finished);
+    to.setKnowsRoom(from.room.has_value());
+    to.setRoom(from.room.value_or(0));
+    to.setQuiet(from.quiet.has_value());
+    to.setBalance(from.quiet.value_or(0));
+    to.setSpoilt(from.spoilt);
+    to.setActive(from.active);
+    to.setAwaitsOutside(from.awaits_outside);
+    to.setObstructed(from.obstructed);
+    to.setSourcePaused(from.source_paused);
+  }
+
+  void write(schema::PartSnapshot::Builder to, const part_snapshot& from) {
+    readers_ = {};
+    to.setPart(from.part);
+    write_all(to.initStages(from.stages.size()), from.stages);
+    write_all(to.initSkipped(from.skipped.size()), from.skipped);
+    write_all(to.initVersions(from.versions.size()), from.versions);
+  }
+
+  void write(schema::SavedStage::Builder to, const saved_stage& from) {
+    to.setStage(from.stage);
+    to.setFinished(from.finished);
+    to.setPosition(from.position);
+    write_all(to.initInstances(from.instances.size()), from.instances);
+    write_all(to.initPublished(from.published.size()), from.published);
+  }
+
+  void write(schema::SavedInstance::Builder to, const saved_instance& from) {
+    to.setName(text(from.name));
+    if (from.state) {
+      write(to.initState(), *from.state);
+    }
+    write_all(to.initTimers(from.timers.size()), from.timers);
+    write_all(to.initWaiting(from.waiting.size()), from.waiting);
+  }
+
+  void write(schema::Timer::Builder to, const std::pair<const std::string, run_time>& from) {
+    to.setName(text(from.first));
+    to.setDue(from.second.count());
+  }
+
+  void write(schema::SavedOutput::Builder to,
+             const std::pair<const std::size_t, versioned_task>& from) {
+    to.setOutput(from.first);
+    write(to.initLatest(), from.second);
+  }
+
+  void write(schema::SkippedTask::Builder to, const skipped_task& from) {
+    to.setStage(from.stage);
+    to.setId(text(from.id));
+    to.setIndex(from.index);
+    to.setCause(text(from.cause));
+  }
+
+  void write(schema::VersionMark::Builder to, const version_marks::value_type& from) {
+    to.setStage(from.first.first);
+    to.setOutput(from.first.second);
+    to.setVersion(from.second);
   }
 
   void write(schema::GroupMark::Builder to, const group_mark& from) {
@@ -203,7 +309,7 @@ class encoder {
       to.setId(text(from.id()));
       to.setSender(stage_named(lineage->sender));
       to.setIndex(lineage->index);
-      to.setEpoch(lineage->epoch);
+
       to.setDue(lineage->due.count());
     }
     if (task_access::has_fields(from)) {
@@ -366,6 +472,7 @@ class decoder {
             .retried = from.getRetried(),
             .emitted = from.getEmitted(),
             .spilled = from.getSpilled(),
+            .dropped = from.getDropped(),
             .late = from.getLate(),
             .queued = from.getQueued(),
             .busy = duration(from.getBusy()),
@@ -380,9 +487,15 @@ class decoder {
                       .receipts = read_all<flow_message::publication_receipt>(from.getReceipts()),
                       .deliveries = read_all<flow_message::delivery>(from.getDeliveries()),
                       .spent_marks = read_all<group_mark>(from.getSpentMarks()),
+                      .gaps = read_all<order_span>(from.getGaps()),
                       .credits = read_all<flow_message::credit>(from.getCredits()),
                       .hands = read_all<flow_message::hand>(from.getHands()),
-                      .rounds_played = read_all<flow_message::played>(from.getRoundsPlayed())};
+                      .rounds_played = read_all<flow_message::played>(from.getRoundsPlayed()),
+                      .pauses = read_all<flow_message::order_pause>(from.getPauses()),
+                      .pleas = read_all<flow_message::order_plea>(from.getPleas()),
+                      .epoch_orders = read_all<epoch_order>(from.getEpochOrders()),
+                      .part_reports = read_all<part_report>(from.getPartReports()),
+                      .snapshots = read_all<part_snapshot>(from.getSnapshots())};
     for (const stage_id drained : from.getDrained()) {
       flow.drained.push_back(stage(drained));
     }
@@ -420,7 +533,8 @@ class decoder {
             .replica = from.getReplica(),
             .parcels = read_all<parcel>(from.getParcels()),
             .leaders = read_all<versioned_task>(from.getLeaders()),
-            .last = from.getLast()};
+            .last = from.getLast(),
+            .epoch = from.getEpoch()};
   }
 
   [[nodiscard]] versioned_task read(schema::VersionedTask::Reader from) const {
@@ -446,7 +560,92 @@ class decoder {
   [[nodiscard]] parcel read(schema::Parcel::Reader from) const {
     return {.item = read(from.getItem()),
             .bytes = from.getBytes(),
-            .marks = read_all<group_mark>(from.getMarks())};
+            .marks = read_all<group_mark>(from.getMarks()),
+            .spans = read_all<order_span>(from.getSpans()),
+            .epoch = from.getEpoch()};
+  }
+
+  [[nodiscard]] order_span read(schema::OrderSpan::Reader from) const {
+    return {.orderer = stage(from.getOrderer()), .from = from.getFrom(), .to = from.getTo()};
+  }
+
+  [[nodiscard]] order_front read(schema::OrderFront::Reader from) const {
+    return {.source = stage(from.getSource()), .index = from.getIndex(), .joint = from.getJoint()};
+  }
+
+  [[nodiscard]] flow_message::order_pause read(schema::OrderPause::Reader from) const {
+    return {.orderer = stage(from.getOrderer()),
+            .number = from.getNumber(),
+            .fronts = read_all<order_front>(from.getFronts())};
+  }
+
+  [[nodiscard]] flow_message::order_plea read(schema::OrderPlea::Reader from) const {
+    return {.orderer = stage(from.getOrderer()), .pause = from.getPause()};
+  }
+
+  [[nodiscard]] epoch_order read(schema::EpochOrder::Reader from) const {
+    if (from.getWhat() > static_cast<std::uint8_t>(epoch_order::kind::abandon)) {
+      throw std::runtime_error("an order about an epoch is of an unknown kind");
+    }
+    return {.part = stage(from.getPart()),
+            .epoch = from.getEpoch(),
+            .what = static_cast<epoch_order::kind>(from.getWhat()),
+            .room = from.getRoom(),
+            .last = from.getLast()};
+  }
+
+  [[nodiscard]] part_report read(schema::PartReport::Reader from) const {
+    return {.part = stage(from.getPart()),
+            .epoch = from.getEpoch(),
+            .stirred = from.getStirred(),
+            .finished = from.getFinished(),
+            .room = from.getKnowsRoom() ? std::optional(from.getRoom()) : std::nullopt,
+            .quiet = from.getQuiet() ? std::optional(from.getBalance()) : std::nullopt,
+            .spoilt = from.getSpoilt(),
+            .active = from.getActive(),
+            .awaits_outside = from.getAwaitsOutside(),
+            .obstructed = from.getObstructed(),
+            .source_paused = from.getSourcePaused()};
+  }
+
+  [[nodiscard]] part_snapshot read(schema::PartSnapshot::Reader from) const {
+    part_snapshot snapshot{.part = stage(from.getPart()),
+                           .stages = read_all<saved_stage>(from.getStages()),
+                           .skipped = read_all<skipped_task>(from.getSkipped())};
+    for (const auto mark : from.getVersions()) {
+      snapshot.versions[{mark.getStage(), output(mark.getStage(), mark.getOutput())}] =
+          mark.getVersion();
+    }
+    return snapshot;
+  }
+
+  [[nodiscard]] saved_stage read(schema::SavedStage::Reader from) const {
+    saved_stage saved{.stage = stage(from.getStage()),
+                      .finished = from.getFinished(),
+                      .position = from.getPosition(),
+                      .instances = read_all<saved_instance>(from.getInstances())};
+    for (const auto published : from.getPublished()) {
+      saved.published[output(saved.stage, published.getOutput())] = read(published.getLatest());
+    }
+    return saved;
+  }
+
+  [[nodiscard]] saved_instance read(schema::SavedInstance::Reader from) const {
+    saved_instance saved{
+        .name = read(from.getName()),
+        .state = from.hasState() ? std::optional(read(from.getState())) : std::nullopt,
+        .waiting = read_all<task>(from.getWaiting())};
+    for (const auto timer : from.getTimers()) {
+      saved.timers[read(timer.getName())] = run_time(timer.getDue());
+    }
+    return saved;
+  }
+
+  [[nodiscard]] skipped_task read(schema::SkippedTask::Reader from) const {
+    return {.stage = stage(from.getStage()),
+            .id = read(from.getId()),
+            .index = from.getIndex(),
+            .cause = read(from.getCause())};
   }
 
   [[nodiscard]] group_mark read(schema::GroupMark::Reader from) const {
@@ -462,7 +661,7 @@ class decoder {
                                          detail::lineage{.sender = names_[stage(from.getSender())],
                                                          .spelt_id = std::move(id),
                                                          .index = from.getIndex(),
-                                                         .epoch = from.getEpoch(),
+
                                                          .due = run_time(from.getDue())}));
     }
     for (const auto entry : from.getTensors()) {

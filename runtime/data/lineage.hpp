@@ -19,8 +19,7 @@ struct lineage {
   /// The whole id, where it is not made of the above: after a move between nodes, for one.
   std::string spelt_id;
   std::uint64_t index = 0;
-  /// The stretch of the source's input that the task belongs to: the unit of commit.
-  std::uint64_t epoch = 0;
+
   run_time due{};
 };
 

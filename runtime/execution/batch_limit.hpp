@@ -10,12 +10,12 @@ namespace spillway {
 /// tries twice as many now and then, and less often each time that fails.
 class batch_limit {
  public:
-  explicit batch_limit(std::size_t most) : most_(most), tasks_(most) {}
+  batch_limit(std::size_t least, std::size_t most) : least_(least), most_(most), tasks_(most) {}
 
   [[nodiscard]] std::size_t tasks() const { return tasks_; }
 
   void overflowed(std::size_t tried) {
-    tasks_ = (tried + 1) / 2;
+    tasks_ = std::max(least_, (tried + 1) / 2);
     fits_ = 0;
     if (std::exchange(probing_, false)) {
       fits_before_probe_ = std::min(2 * fits_before_probe_, most_fits_before_probe);
@@ -40,6 +40,7 @@ class batch_limit {
   static constexpr std::size_t fewest_fits_before_probe = 8;
   static constexpr std::size_t most_fits_before_probe = 512;
 
+  std::size_t least_;
   std::size_t most_;
   std::size_t tasks_;
   std::size_t fits_ = 0;

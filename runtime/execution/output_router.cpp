@@ -7,78 +7,85 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
+#include "runtime/data/mix.hpp"
+
 namespace spillway {
 namespace {
 using detail::task_access;
 
-constexpr duration epoch_length = std::chrono::seconds(1);
-
-/// SplitMix64's output function.
-std::uint64_t mix(std::uint64_t value) {
-  value = (value ^ (value >> 30)) * 0xbf58476d1ce4e5b9;
-  value = (value ^ (value >> 27)) * 0x94d049bb133111eb;
-  return value ^ (value >> 31);
+// The last output can simply take what is left of a span, if it has not left yet.
+bool extend_last_output(const input_record& input, const order_span& rest, stint_results& results) {
+  if (input.last_delivery >= results.deliveries.size()) {
+    return false;
+  }
+  for (order_span& span : results.deliveries[input.last_delivery].second.spans) {
+    if (span.orderer == rest.orderer && span.to == rest.from && input.outputs > 0) {
+      span.to = rest.to;
+      return true;
+    }
+  }
+  return false;
 }
 
-void spend(const std::vector<group_mark>& marks, stint_results& results) {
-  for (const group_mark& mark : marks) {
-    if (mark.token != 0) {
-      results.spent_marks.push_back(mark);
+void spend(const input_record& input, stint_results& results) {
+  results.spent_marks.insert(results.spent_marks.end(), input.marks.begin(), input.marks.end());
+  for (const order_span& rest : input.spans) {
+    if (!extend_last_output(input, rest, results)) {
+      results.gaps.push_back(rest);
     }
   }
 }
 
 }  // namespace
 
-output_router::output_router(const plan& planned, stage_id stage, int rank, std::size_t instance)
+output_router::output_router(const plan& planned, stage_id stage, int rank, std::size_t number,
+                             const restore_point* restored)
     : plan_(planned),
+      id_(stage),
       stage_(planned.stages[stage]),
       name_(detail::lasting_name(stage_.name)),
-      instance_name_(fmt::format("{}-{}", rank, instance)),
-      random_state_(mix(mix(mix(stage + 1) + rank) + instance)) {
+      generation_name_(restored != nullptr && restored->generation > 0
+                           ? fmt::format("r{}-", restored->generation)
+                           : ""),
+      instance_name_(
+          fmt::format("{}{}-{}", generation_name_, planned.cluster.launch_rank(rank), number)),
+      random_state_(mix(mix(mix(stage + 1) + rank) + number)) {
   for (const stage_id gatherer : stage_.gathered_by) {
     if (planned.stages[gatherer].gather == stage) {
       originates_.push_back(gatherer);
     }
   }
+  if (stage_.kind.is_source && restored != nullptr && !restored->stages.empty()) {
+    const bool replays = !stage_.kind.is_stateful && !stage_.kind.traits.live;
+    (replays ? replayed_until_ : own_outputs_) = restored->stages[stage].position;
+  }
 }
 
 std::uint64_t output_router::random() { return mix(random_state_ += 0x9e3779b97f4a7c15); }
 
-void output_router::open(const char* call) { call_ = call; }
-
-void output_router::open(std::span<parcel> inputs) {
+void output_router::open(std::span<parcel> parcels, step_inputs& inputs, stint_results& results) {
   if (stage_.gather) {
-    merge_group(inputs);
+    merge_group(parcels, results);
   }
-  parents_.resize(inputs.size());
-  for (std::size_t position = 0; position < inputs.size(); ++position) {
-    inputs_.push_back(std::move(inputs[position].item));
-    parents_[position] = {.marks = std::move(inputs[position].marks)};
-    if (position == 0 || !stage_.gather) {
-      open_groups(parents_[position].marks);
+  for (parcel& each : parcels) {
+    inputs.add(std::move(each.item), {std::move(each.marks), std::move(each.spans), each.epoch,
+                                      each.bytes, each.queued_at});
+    if (inputs.size() == 1 || !stage_.gather) {
+      open_groups(inputs.records.back().marks);
     }
   }
 }
 
-void output_router::set_aside_after(std::size_t kept) {
-  while (inputs_.size() > kept) {
-    set_aside_.emplace_front(std::move(inputs_.back()), std::move(parents_.back()));
-    inputs_.pop_back();
-    parents_.pop_back();
-  }
+parcel output_router::give_back_last(step_inputs& inputs) const {
+  auto [item, last] = inputs.take_last();
+  last.marks.resize(last.marks.size() - originates_.size());
+  return {std::move(item),       last.bytes, std::move(last.marks), last.queued_at,
+          std::move(last.spans), last.epoch};
 }
 
-void output_router::open_set_aside(std::size_t most) {
-  parents_.clear();
-  for (; inputs_.size() < most && has_set_aside(); set_aside_.pop_front()) {
-    inputs_.push_back(std::move(set_aside_.front().first));
-    parents_.push_back(std::move(set_aside_.front().second));
-  }
-}
-
-// Puts a group's parts in the order of their ids, and their marks for outer groups on the first.
-void output_router::merge_group(std::span<parcel> parts) {
+// Puts a group's parts in the order of their ids. The first gets their marks for outer groups, and
+// stands for them all in any order.
+void output_router::merge_group(std::span<parcel> parts, stint_results& results) {
   std::vector<std::pair<std::string, parcel>> by_id;
   std::vector<group_mark> merged;
   for (parcel& part : parts) {
@@ -99,6 +106,9 @@ void output_router::merge_group(std::span<parcel> parts) {
     parts[position] = std::move(by_id[position].second);
   }
   parts.front().marks = std::move(merged);
+  for (parcel& part : parts.subspan(1)) {
+    std::ranges::copy(std::exchange(part.spans, {}), std::back_inserter(results.gaps));
+  }
 }
 
 void output_router::open_groups(std::vector<group_mark>& marks) {
@@ -108,9 +118,10 @@ void output_router::open_groups(std::vector<group_mark>& marks) {
 }
 
 // Finds the input that `item` descends from. One made afresh is given to the first.
-std::size_t output_router::adopt(task& item) const {
-  for (std::size_t position = 0; position < inputs_.size(); ++position) {
-    if (task_access::lineage_of(inputs_[position]) == task_access::lineage_of(item)) {
+std::size_t output_router::adopt(task& item, const step_inputs& inputs,
+                                 stint_results& results) const {
+  for (std::size_t position = 0; position < inputs.size(); ++position) {
+    if (task_access::lineage_of(inputs.tasks[position]) == task_access::lineage_of(item)) {
       return position;
     }
   }
@@ -120,7 +131,12 @@ std::size_t output_router::adopt(task& item) const {
         R"("{}" gathers this stage's outputs, so each must be made from its input with derive())",
         plan_.stages[stage_.gathered_by.front()].name));
   }
-  task_access::inherit_fields(item, inputs_.front());
+  const auto [oldest, newest] =
+      std::ranges::minmax_element(inputs.records, {}, &input_record::epoch);
+  if (oldest->epoch < newest->epoch && !stage_.kind.is_stateful) {
+    results.spoilt_epoch = std::max(results.spoilt_epoch, newest->epoch - 1);
+  }
+  task_access::inherit_fields(item, inputs.tasks.front());
   return 0;
 }
 
@@ -136,51 +152,71 @@ void output_router::stamp(task& item, std::span<const versioned_task> leaders) c
   item.set_field("versions", std::move(versions));
 }
 
-std::vector<group_mark> output_router::split_marks(std::vector<group_mark>& marks,
-                                                   stage_id consumer) {
-  std::vector<group_mark> passed;
-  for (group_mark& mark : marks) {
-    if (mark.gatherer == consumer ||
-        std::ranges::count(plan_.stages[consumer].gathered_by, mark.gatherer) > 0) {
-      passed.push_back({mark.gatherer, mark.group, random()});
-      mark.token -= passed.back().token;
+void output_router::share_out(input_record& from, stage_id consumer, parcel& to) {
+  const planned_stage& next = plan_.stages[consumer];
+  for (group_mark& mark : from.marks) {
+    if (mark.gatherer == consumer || std::ranges::count(next.gathered_by, mark.gatherer) > 0) {
+      to.marks.push_back({mark.gatherer, mark.group, random()});
+      mark.token -= to.marks.back().token;
     }
   }
-  return passed;
+  for (order_span& span : from.spans) {
+    if (span.orderer == consumer || std::ranges::binary_search(next.ordered_by, span.orderer)) {
+      to.spans.push_back({span.orderer, span.from, random() & ~source_joint_bit});
+      span.from = to.spans.back().to;
+    }
+  }
 }
 
-std::size_t output_router::route(std::size_t output, task item,
-                                 std::span<const versioned_task> leaders, run_time now,
+void output_router::begin_lineage(detail::lineage& link, const origin& from, input_record& own,
+                                  stint_results& results) {
+  const std::uint64_t number = own_outputs_++;
+  own.epoch = from.epoch;
+  own.outputs = 1;
+  if (!stage_.kind.is_source) {
+    link.spelt_id = fmt::format("{}.{}-{}-{}", *name_, from.call, instance_name_, number);
+    link.due = from.now;
+    return;
+  }
+  link.ordinal = link.index = number;
+  if (stage_.kind.traits.live && !generation_name_.empty()) {
+    link.spelt_id = fmt::format("{}.{}{}", *name_, generation_name_, number);
+  }
+  link.due = due_.value_or(from.now);
+  results.latencies.push_back(from.now - link.due);
+  open_groups(own.marks);
+  for (const stage_id orderer : stage_.ordered_by) {
+    own.spans.push_back({orderer, joint_before(id_, number), joint_before(id_, number + 1)});
+  }
+}
+
+std::size_t output_router::route(std::size_t output, task item, const origin& from,
                                  stint_results& results) {
+  if (is_replaying()) {
+    ++own_outputs_;
+    return 0;
+  }
   auto link = std::make_shared<detail::lineage>();
   link->sender = name_;
-  std::vector<group_mark> own_marks;
-  std::vector<group_mark>* marks = &own_marks;
-  if (!inputs_.empty()) {
-    const std::size_t position = adopt(item);
-    link->parent = task_access::lineage_of(inputs_[position]);
-    link->ordinal = parents_[position].outputs++;
-    link->index = link->parent->index;
-    link->epoch = link->parent->epoch;
-    link->due = link->parent->due;
-    marks = &parents_[stage_.gather ? 0 : position].marks;
-  } else if (stage_.kind.is_source) {
-    if (now - epoch_began_ >= epoch_length) {
-      epoch_ += own_outputs_ > 0 ? 1 : 0;
-      epoch_began_ = now;
-    }
-    link->ordinal = link->index = own_outputs_++;
-    link->epoch = epoch_;
-    link->due = due_.value_or(now);
-    results.latencies.push_back(now - link->due);
-    open_groups(own_marks);
+  input_record own;
+  input_record* parent = &own;
+  if (from.inputs.size() == 0) {
+    begin_lineage(*link, from, own, results);
   } else {
-    link->spelt_id = fmt::format("{}.{}-{}-{}", *name_, call_, instance_name_, own_outputs_++);
-    link->due = now;
+    const std::size_t position = adopt(item, from.inputs, results);
+    input_record& record = from.inputs.records[position];
+    link->ordinal = record.outputs++;
+    if (link->ordinal < record.outputs_sent) {
+      return 0;
+    }
+    link->parent = task_access::lineage_of(from.inputs.tasks[position]);
+    link->index = link->parent->index;
+    link->due = link->parent->due;
+    parent = stage_.gather ? from.inputs.records.data() : &record;
   }
   task_access::set_lineage(item, std::move(link));
-  if (!leaders.empty()) {
-    stamp(item, leaders);
+  if (!from.leaders.empty()) {
+    stamp(item, from.leaders);
   }
 
   const planned_output& planned = stage_.outputs[output];
@@ -190,24 +226,27 @@ std::size_t output_router::route(std::size_t output, task item,
     results.publications.emplace_back(output, item);
   }
   for (const stage_id consumer : planned.consumers) {
+    parent->last_delivery = results.deliveries.size();
     parcel& sent = results.deliveries.emplace_back(consumer, parcel{.bytes = bytes}).second;
-    sent.marks = split_marks(*marks, consumer);
+    // What a stateful stage emits follows from its state as much as from its input.
+    sent.epoch = stage_.kind.is_stateful ? from.epoch : parent->epoch;
+    share_out(*parent, consumer, sent);
     if (consumer == planned.consumers.back()) {
       std::swap(sent.item, item);
     } else {
       sent.item = item;
     }
   }
-  spend(own_marks, results);
+  spend(own, results);
   return bytes;
 }
 
-void output_router::close(run_time now, stint_results& results) {
-  for (std::size_t position = 0; position < inputs_.size(); ++position) {
-    results.latencies.push_back(now - task_access::lineage_of(inputs_[position])->due);
-    spend(parents_[position].marks, results);
+void output_router::close(step_inputs& inputs, stint_results& results) {
+  for (const input_record& input : inputs.records) {
+    spend(input, results);
+    results.retire(input.epoch);
   }
-  inputs_.clear();
+  inputs.clear();
 }
 
 }  // namespace spillway

@@ -1,73 +1,73 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "runtime/data/lineage.hpp"
+#include "runtime/execution/step_inputs.hpp"
 #include "runtime/flow/stint.hpp"
 
 namespace spillway {
 
-/// Gives what one instance emits its id, inherited fields, version stamps and group marks, and
-/// addresses it to each consumer.
+/// Gives what a stage emits its id, inherited fields, version stamps, epoch, group marks and spans,
+/// and addresses it to each consumer.
 class output_router {
  public:
-  output_router(const plan& planned, stage_id stage, int rank, std::size_t instance);
+  /// `number` is among the stage's routers on this node. `restored` may be null.
+  output_router(const plan& planned, stage_id stage, int rank, std::size_t number,
+                const restore_point* restored);
 
-  /// Outputs now descend from these, whose tasks and marks are moved out.
-  void open(std::span<parcel> inputs);
-  /// Outputs now come from a call with no input: "start" or "finish".
-  void open(const char* call);
-  /// What a source emits from now on was due at this time.
-  void set_due(run_time due) { due_ = due; }
-  [[nodiscard]] const batch& inputs() const { return inputs_; }
+  /// Moves the parcels' tasks and marks into `inputs`, which is empty.
+  void open(std::span<parcel> parcels, step_inputs& inputs, stint_results& results);
+  /// Undoes `open` for the last of `inputs`, which has no outputs.
+  parcel give_back_last(step_inputs& inputs) const;
 
-  /// Leaves the inputs after the first `kept` for later steps. They have no outputs yet.
-  void set_aside_after(std::size_t kept);
-  [[nodiscard]] bool has_set_aside() const { return !set_aside_.empty(); }
-  /// Outputs now descend from up to `most` of the inputs that were set aside.
-  void open_set_aside(std::size_t most);
+  /// What a source emits from now on was due at this time, or with none when it is emitted.
+  void set_due(std::optional<run_time> due) { due_ = due; }
+  /// A source that cannot save is still giving the tasks that were committed before a recovery.
+  [[nodiscard]] bool is_replaying() const { return own_outputs_ < replayed_until_; }
 
+  /// Where outputs come from.
+  struct origin {
+    step_inputs& inputs;
+    /// The name of the call, for when it has no inputs.
+    const char* call;
+    std::uint64_t epoch;
+    std::span<const versioned_task> leaders;
+    run_time now;
+  };
   /// Returns the output's size in bytes.
-  std::size_t route(std::size_t output, task item, std::span<const versioned_task> leaders,
-                    run_time now, stint_results& results);
-  /// The inputs are complete.
-  void close(run_time now, stint_results& results);
+  std::size_t route(std::size_t output, task item, const origin& from, stint_results& results);
+  /// The inputs will have no more outputs.
+  static void close(step_inputs& inputs, stint_results& results);
 
  private:
-  struct parent {
-    std::uint64_t outputs = 0;
-    /// With the tokens that outputs have not taken.
-    std::vector<group_mark> marks;
-  };
-
-  void merge_group(std::span<parcel> parts);
+  static void merge_group(std::span<parcel> parts, stint_results& results);
   void open_groups(std::vector<group_mark>& marks);
-  std::size_t adopt(task& item) const;
+  std::size_t adopt(task& item, const step_inputs& inputs, stint_results& results) const;
+  void begin_lineage(detail::lineage& link, const origin& from, input_record& own,
+                     stint_results& results);
   void stamp(task& item, std::span<const versioned_task> leaders) const;
-  std::vector<group_mark> split_marks(std::vector<group_mark>& marks, stage_id consumer);
+  void share_out(input_record& from, stage_id consumer, parcel& to);
   std::uint64_t random();
 
   const plan& plan_;
+  stage_id id_;
   const planned_stage& stage_;
   const std::string* name_;
   /// The gathering stages whose origin this is.
   std::vector<stage_id> originates_;
+  /// These keep apart the ids that no replay would give again.
+  std::string generation_name_;
   std::string instance_name_;
   std::uint64_t random_state_;
 
-  batch inputs_;
-  std::vector<parent> parents_;
-  std::deque<std::pair<task, parent>> set_aside_;
-  const char* call_ = "";
   /// Outputs that descend from no input. For a source, this is its position.
   std::uint64_t own_outputs_ = 0;
+  std::uint64_t replayed_until_ = 0;
   std::optional<run_time> due_;
-  std::uint64_t epoch_ = 0;
-  run_time epoch_began_{};
 };
 
 }  // namespace spillway

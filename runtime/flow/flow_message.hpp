@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/flow/order_buffer.hpp"
 #include "runtime/flow/stint.hpp"
+#include "runtime/recovery/epoch_messages.hpp"
 
 namespace spillway {
 
@@ -52,6 +54,7 @@ struct flow_message {
     std::vector<versioned_task> leaders;
     /// The input has ended, and the replica is to finish.
     bool last = false;
+    std::uint64_t epoch = 0;
   };
 
   /// To the dealer: the sender's replicas have ended this many rounds, and have room for outputs.
@@ -60,16 +63,36 @@ struct flow_message {
     std::uint64_t rounds = 0;
   };
 
+  /// From an ordered stage whose buffer is full: hold back what is not needed at these fronts. With
+  /// none, the pause is over.
+  struct order_pause {
+    stage_id orderer = 0;
+    std::uint64_t number = 0;
+    std::vector<order_front> fronts;
+  };
+
+  /// To an ordered stage: what it waits for can move only if more input comes, so end that pause.
+  struct order_plea {
+    stage_id orderer = 0;
+    std::uint64_t pause = 0;
+  };
+
   std::vector<publication> publications;
   std::vector<publication_receipt> receipts;
   std::vector<delivery> deliveries;
   /// Tokens that no task carries on.
   std::vector<group_mark> spent_marks;
+  std::vector<order_span> gaps;
   std::vector<credit> credits;
   /// Stages for which the sender will deliver nothing more.
   std::vector<stage_id> drained;
   std::vector<hand> hands;
   std::vector<played> rounds_played;
+  std::vector<order_pause> pauses;
+  std::vector<order_plea> pleas;
+  std::vector<epoch_order> epoch_orders;
+  std::vector<part_report> part_reports;
+  std::vector<part_snapshot> snapshots;
 };
 
 }  // namespace spillway

@@ -5,32 +5,34 @@
 namespace spillway {
 
 void gather_buffer::add(parcel part) {
-  const auto own = std::ranges::find(part.marks, gatherer_, &group_mark::gatherer);
-  if (own == part.marks.end()) {
-    whole_.emplace_back().push_back(std::move(part));
-    return;
+  group_mark mark{gatherer_, lone_parts_++, 0};
+  if (const auto own = std::ranges::find(part.marks, gatherer_, &group_mark::gatherer);
+      own != part.marks.end()) {
+    mark = *own;
+    part.marks.erase(own);
   }
-  const group_mark mark = *own;
-  part.marks.erase(own);
-  open_[mark.group].parts.push_back(std::move(part));
+  std::vector<parcel>& parts = groups_[mark.group].parts;
+  parts.push_back(std::move(part));
+  if (in_order_ && parts.size() == 1) {
+    leaving_.push_back(mark.group);
+  }
   add(mark);
 }
 
 void gather_buffer::add(const group_mark& spent) {
-  group& open = open_[spent.group];
+  group& open = groups_[spent.group];
   open.tokens += spent.token;
-  if (open.tokens != 0) {
-    return;
+  if (open.tokens == 0 && open.parts.empty()) {
+    groups_.erase(spent.group);
+  } else if (open.tokens == 0 && !in_order_) {
+    leaving_.push_back(spent.group);
   }
-  if (!open.parts.empty()) {
-    whole_.push_back(std::move(open.parts));
-  }
-  open_.erase(spent.group);
 }
 
 std::vector<parcel> gather_buffer::pop() {
-  std::vector<parcel> parts = std::move(whole_.front());
-  whole_.pop_front();
+  std::vector<parcel> parts = std::move(groups_.extract(leaving_.front()).mapped().parts);
+  leaving_.pop_front();
+  parts.front().together = parts.size();
   return parts;
 }
 

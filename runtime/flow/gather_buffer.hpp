@@ -14,18 +14,19 @@ namespace spillway {
 /// It needs no limit of its own: every open group has a task in some queue or step upstream.
 class gather_buffer {
  public:
-  explicit gather_buffer(stage_id gatherer) : gatherer_(gatherer) {}
+  /// If `in_order`, groups come out in the order of their first parts.
+  gather_buffer(stage_id gatherer, bool in_order) : gatherer_(gatherer), in_order_(in_order) {}
 
   /// A part that descends from no task of the origin is a group by itself.
   void add(parcel part);
   void add(const group_mark& spent);
 
-  /// The number of whole groups.
-  [[nodiscard]] std::size_t ready() const { return whole_.size(); }
-  [[nodiscard]] const std::vector<parcel>& front() const { return whole_.front(); }
+  [[nodiscard]] bool has_whole_group() const {
+    return !leaving_.empty() && is_whole(leaving_.front());
+  }
   /// The parts are in the order they were added.
   std::vector<parcel> pop();
-  [[nodiscard]] bool is_empty() const { return whole_.empty() && open_.empty(); }
+  [[nodiscard]] bool is_empty() const { return groups_.empty(); }
 
  private:
   struct group {
@@ -33,9 +34,14 @@ class gather_buffer {
     std::vector<parcel> parts;
   };
 
+  [[nodiscard]] bool is_whole(std::uint64_t number) const { return groups_.at(number).tokens == 0; }
+
   stage_id gatherer_;
-  std::unordered_map<std::uint64_t, group> open_;
-  std::deque<std::vector<parcel>> whole_;
+  bool in_order_;
+  std::unordered_map<std::uint64_t, group> groups_;
+  std::deque<std::uint64_t> leaving_;
+  /// Numbers the groups that have no mark. Those that have are numbered at random.
+  std::uint64_t lone_parts_ = 0;
 };
 
 }  // namespace spillway

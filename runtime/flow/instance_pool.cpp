@@ -13,52 +13,37 @@ void blend(duration& average, duration total, std::size_t count) {
 
 }  // namespace
 
-template <class Predicate>
-std::optional<std::size_t> instance_pool::find_free(Predicate wanted) const {
+instance_pool::instance_pool(const seat& place, bool keyed)
+    : capacity_(place.instances), overflow_(place.overflow), keyed_(keyed) {
+  while (keyed && instances_.size() < capacity_) {
+    instances_.push_back({.at = phase::working});
+  }
+}
+
+std::optional<std::size_t> instance_pool::idle(std::size_t concurrency) const {
   for (std::size_t number = 0; number < instances_.size(); ++number) {
-    if (!instances_[number].running && wanted(instances_[number])) {
+    if (instances_[number].is_idle() && instances_[number].cell->standing.deferred < concurrency) {
       return number;
     }
   }
   return std::nullopt;
 }
 
-// The one that has waited longest, so that no generator is left behind another for good.
-std::optional<std::size_t> instance_pool::resumable(run_time now) const {
-  std::optional<std::size_t> longest;
-  for (std::size_t number = 0; number < instances_.size(); ++number) {
-    const instance& each = instances_[number];
-    if (!each.running && each.resume_at.value_or(never) <= now &&
-        (!longest || each.since < instances_[*longest].since)) {
-      longest = number;
-    }
-  }
-  return longest;
-}
-
-std::optional<std::size_t> instance_pool::idle() const {
-  return find_free(
-      [](const instance& each) { return each.at == phase::working && !each.resume_at; });
-}
-
-bool instance_pool::is_idle(std::size_t number) const {
-  const instance& asked = instances_[number];
-  return asked.at == phase::working && !asked.running && !asked.resume_at;
-}
-
-std::optional<std::size_t> instance_pool::interruptible() const {
-  return find_free(
-      [](const instance& each) { return each.at == phase::working && each.resume_at; });
-}
-
 run_time instance_pool::next_wake(run_time now) const {
   run_time first = never;
   for (const instance& each : instances_) {
-    if (!each.running && each.resume_at > now) {
-      first = std::min(first, *each.resume_at);
+    const run_time due = each.cell->standing.resume_at.value_or(each.cell->standing.timer_at);
+    if (!each.running && due > now) {
+      first = std::min(first, due);
     }
   }
   return first;
+}
+
+bool instance_pool::awaits_outside() const {
+  return std::ranges::any_of(instances_, [](const instance& each) {
+    return each.cell->standing.resume_at > run_time() || each.cell->standing.deferred > 0;
+  });
 }
 
 std::size_t instance_pool::running() const {
@@ -70,6 +55,9 @@ std::size_t instance_pool::starting() const {
 }
 
 bool instance_pool::all_finished() const {
+  if (keyed_) {
+    return running() == 0;
+  }
   return (!instances_.empty() || capacity_ == 0 || overflow_) &&
          std::ranges::all_of(instances_,
                              [](const instance& each) { return each.at == phase::finished; });
@@ -81,7 +69,7 @@ void instance_pool::begin(const stint& work) {
   }
   instance& chosen = instances_[work.instance];
   chosen.running = true;
-  if (work.begins_with == stint::call::finish) {
+  if (work.begins_with == stint::call::finish && !keyed_) {
     chosen.at = phase::finishing;
   }
 }
@@ -89,14 +77,20 @@ void instance_pool::begin(const stint& work) {
 void instance_pool::end(const stint& work, duration cost) {
   instance& used = instances_[work.instance];
   used.running = false;
-  used.resume_at = work.outcome.resume_at;
-  used.since = std::max(work.outcome.ended, used.resume_at.value_or(run_time()));
+  used.changed = work.begins_with != stint::call::save;
+  if (!used.changed) {
+    return;
+  }
+  const std::optional<run_time> resume_at = used.cell->standing.resume_at;
+  used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
+  batch_limit_ = work.outcome.batch_limit;
   if (used.at == phase::starting) {
+    grown_at_ = work.outcome.ended;
     used.at = phase::working;
     blend(start_cost_, cost, 1);
     return;
   }
-  if (used.at == phase::finishing && !used.resume_at) {
+  if (used.at == phase::finishing && !resume_at) {
     used.at = phase::finished;
   }
   if (work.outcome.steps > 0) {

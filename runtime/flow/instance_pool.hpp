@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -8,24 +9,50 @@
 
 namespace spillway {
 
-/// Where each instance of a stage on one device stands, and what its calls have been costing.
+/// Where each instance of a stage on one device stands, and what its calls have been costing. For
+/// a keyed stage these only run the keys' instances, and so never start or finish.
 class instance_pool {
  public:
-  instance_pool() = default;
-  explicit instance_pool(const seat& place)
-      : capacity_(place.instances), overflow_(place.overflow) {}
+  enum class phase { starting, working, finishing, finished };
+  struct instance {
+    phase at = phase::starting;
+    bool running = false;
+    run_time since{};
+    /// Spent on the task in hand, over all its steps so far.
+    duration task_time{};
+    /// Since it was last saved.
+    bool changed = true;
+    std::unique_ptr<actor_cell> cell = std::make_unique<actor_cell>();
 
-  /// One whose generator can go on.
-  [[nodiscard]] std::optional<std::size_t> resumable(run_time now) const;
-  /// One that has started and is between tasks.
-  [[nodiscard]] std::optional<std::size_t> idle() const;
-  [[nodiscard]] bool is_idle(std::size_t number) const;
-  /// One whose generator is suspended, for however long, and has not begun to finish.
-  [[nodiscard]] std::optional<std::size_t> interruptible() const;
-  [[nodiscard]] run_time free_since(std::size_t instance) const {
-    return instances_[instance].since;
+    /// It has started, and is between calls.
+    [[nodiscard]] bool is_idle() const {
+      return at == phase::working && !running && !cell->standing.resume_at;
+    }
+  };
+
+  instance_pool() = default;
+  instance_pool(const seat& place, bool keyed);
+
+  /// Of those that `wanted` accepts, the one that has been free longest, so that none is left
+  /// behind another for good.
+  template <class Predicate>
+  [[nodiscard]] std::optional<std::size_t> longest_free(Predicate wanted) const {
+    std::optional<std::size_t> longest;
+    for (std::size_t number = 0; number < instances_.size(); ++number) {
+      const instance& each = instances_[number];
+      if (!each.running && wanted(each) && (!longest || each.since < instances_[*longest].since)) {
+        longest = number;
+      }
+    }
+    return longest;
   }
-  /// When the first sleeping generator wakes, after `now`.
+  /// The first idle one that holds fewer than this many tasks.
+  [[nodiscard]] std::optional<std::size_t> idle(std::size_t concurrency) const;
+
+  [[nodiscard]] const std::vector<instance>& all() const { return instances_; }
+  [[nodiscard]] instance& operator[](std::size_t number) { return instances_[number]; }
+  [[nodiscard]] const instance& operator[](std::size_t number) const { return instances_[number]; }
+  /// When the first sleeping generator or timer is due, after `now`.
   [[nodiscard]] run_time next_wake(run_time now) const;
 
   [[nodiscard]] std::size_t size() const { return instances_.size(); }
@@ -33,6 +60,8 @@ class instance_pool {
   [[nodiscard]] bool is_overflow() const { return overflow_; }
   [[nodiscard]] std::size_t running() const;
   [[nodiscard]] std::size_t starting() const;
+  /// Some instance sleeps, or has deferred tasks.
+  [[nodiscard]] bool awaits_outside() const;
   /// One that was never started counts, unless the stage is sure to start here.
   [[nodiscard]] bool all_finished() const;
 
@@ -40,31 +69,26 @@ class instance_pool {
   [[nodiscard]] duration start_cost() const { return start_cost_; }
   [[nodiscard]] duration step_cost() const { return step_cost_; }
   [[nodiscard]] duration task_cost() const { return task_cost_; }
+  /// When the newest instance had started.
+  [[nodiscard]] run_time grown_at() const { return grown_at_; }
+  /// As the last stint's outcome gave it.
+  [[nodiscard]] std::optional<std::size_t> batch_limit() const { return batch_limit_; }
 
   /// A `start` is for the instance numbered `size()`.
   void begin(const stint& work);
+  /// The instance's cell is up to date.
   void end(const stint& work, duration cost);
 
  private:
-  enum class phase { starting, working, finishing, finished };
-  struct instance {
-    phase at = phase::starting;
-    bool running = false;
-    std::optional<run_time> resume_at;
-    run_time since{};
-    /// Spent on the task in hand, over all its steps so far.
-    duration task_time{};
-  };
-
-  template <class Predicate>
-  [[nodiscard]] std::optional<std::size_t> find_free(Predicate wanted) const;
-
   std::size_t capacity_ = 0;
   bool overflow_ = false;
+  bool keyed_ = false;
   std::vector<instance> instances_;
   duration start_cost_{};
   duration step_cost_{};
   duration task_cost_{};
+  run_time grown_at_{};
+  std::optional<std::size_t> batch_limit_;
 };
 
 }  // namespace spillway

@@ -5,14 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "runtime/flow/gather_buffer.hpp"
-#include "runtime/flow/instance_pool.hpp"
 #include "runtime/flow/peer_links.hpp"
-#include "runtime/flow/replica_hands.hpp"
-#include "runtime/flow/round_dealer.hpp"
+#include "runtime/flow/stage_flow.hpp"
 #include "runtime/flow/stint.hpp"
-#include "runtime/flow/task_queue.hpp"
 #include "runtime/observation/node_progress.hpp"
+#include "runtime/recovery/committer.hpp"
 
 namespace spillway {
 
@@ -26,8 +23,11 @@ struct occupancy {
 /// and when a stage has ended. It has no clock, thread or I/O, and runs no stage.
 class node_flow {
  public:
-  /// `planned` must outlive it.
-  node_flow(const plan& planned, int rank);
+  /// `planned` must outlive it. With no point to start from, not even an empty one, it commits
+  /// nothing.
+  node_flow(const plan& planned, int rank, const restore_point* restored = nullptr);
+  node_flow(const node_flow&) = delete;
+  node_flow& operator=(const node_flow&) = delete;
 
   struct next_call {
     stint::call call = stint::call::start;
@@ -45,103 +45,189 @@ class node_flow {
   void settle(stint& work, occupancy held, run_time now);
   /// Counts the time of a lane that helped with another's step.
   void account(const stint& work, occupancy held);
+  void hear(actor_notice notice, run_time now);
 
   void receive(int peer, flow_message message, run_time now);
-  /// Decides what to send to peers, once the lanes have taken what they can. True if tasks left, so
-  /// that their producers may go on.
+  /// Decides what to send to peers, once the lanes have taken what they can. True if that may have
+  /// given a stage something to do.
   bool exchange(run_time now);
   /// Makes the next `exchange` look at every stage, since time alone can make a move worthwhile.
   void review();
   std::map<int, flow_message> take_messages();
 
-  /// Ends the sources.
-  void drain() { draining_ = true; }
+  /// On rank 0. A part commits nothing more until `committed` says that its last is durable.
+  std::vector<commit> take_commits() { return std::exchange(commits_, {}); }
+  void committed(stage_id part, run_time now);
+  /// Stops the sources, commits what they have emitted, and ends them.
+  void drain();
+
+  /// When time alone next gives it something to do, but for sources that only wait. Then call
+  /// `ring`, and hand out work.
+  [[nodiscard]] run_time alarm() const { return alarm_; }
+  void ring(run_time now);
+  /// When the first of the stage's sleeping generators, timers and short batches is due, after
+  /// `now`.
+  [[nodiscard]] run_time next_wake(stage_id id, run_time now) const;
 
   [[nodiscard]] const instance_pool& instances(stage_id id, device_id device) const {
     return stages_[id].instances[device];
   }
-  /// When the first of the stage's sleeping generators wakes, after `now`.
-  [[nodiscard]] run_time next_wake(stage_id id, run_time now) const;
   [[nodiscard]] const task_queue& queue(stage_id id) const { return stages_[id].queue; }
   [[nodiscard]] bool is_finished(stage_id id) const { return stages_[id].finished; }
-  [[nodiscard]] bool all_finished() const { return unfinished_ == 0; }
+  /// On rank 0, their last commits are durable too.
+  [[nodiscard]] bool all_finished() const;
   /// The first thing that went wrong. No step begins after it.
   [[nodiscard]] const std::optional<std::string>& failure() const { return failure_; }
   [[nodiscard]] node_progress progress(run_time now) const;
 
  private:
-  struct stage_state {
-    stage_state(const planned_stage& described, stage_id id, int rank, std::size_t devices);
-
-    /// The instances on the kind of device that it prefers: how many could run, how many do, and
-    /// what a task costs there.
-    [[nodiscard]] std::size_t capacity() const;
-    [[nodiscard]] std::size_t running() const;
-    [[nodiscard]] duration task_cost() const;
-    [[nodiscard]] bool instances_have_finished() const;
-
-    const planned_stage& planned;
-    /// Its input comes to this node.
-    bool hosted;
-    task_queue queue;
-    gather_buffer groups;
-    /// On each node that has a replica, and on that of the first.
-    std::optional<replica_hands> hands;
-    std::optional<round_dealer> dealer;
-    /// By device.
-    std::vector<instance_pool> instances;
-    /// By output.
-    std::vector<versioned_task> published;
-    /// The stages that take its tasks, from any output.
-    std::vector<stage_id> consumers;
-    /// A source whose `produce` has been called.
-    bool producing = false;
-
-    // The end comes in three parts. Once nothing upstream runs here and no task is left that could
-    // go to a peer, the stage is drained and says so. Once every peer has too, no more input can
-    // come. Once its instances have finished, it has.
-    std::size_t open_inputs;
-    int drained_peers = 0;
-    bool drained = false;
-    bool finished = false;
-
-    bool awaits_exchange = false;
+  /// Stages that commit together.
+  struct part_flow {
+    stage_id id = 0;
+    std::vector<stage_id> members = {};
+    /// Some stage of it, on whichever node, takes epochs in order.
+    bool keeps_epochs_apart = false;
+    /// What was last sent, and what will be.
+    part_report reported = {};
+    part_report report = {};
+    bool report_is_stale = true;
+    /// An epoch has been cut, and neither saved nor abandoned.
+    bool cutting = false;
+    std::uint64_t room = 0;
+    std::uint64_t spoilt_epoch = 0;
+    run_time sample_at = never;
+    bool stepped_since_sample = false;
+    /// Set until every stage here has saved.
+    std::optional<part_snapshot> snapshot = {};
+    /// Each with its epoch.
+    std::vector<std::pair<std::uint64_t, skipped_task>> skipped = {};
+    /// The drain's commit is over, and the sources are to end.
+    bool sealed = false;
+    /// On rank 0.
+    std::optional<committer> decider = {};
+    bool decider_has_news = false;
   };
 
-  [[nodiscard]] std::optional<stage_id> blocked_by(stage_id id) const;
-  [[nodiscard]] const followed_output* missing_leader(const stage_state& stage) const;
-  [[nodiscard]] bool is_stretching(const stage_state& stage) const;
-  [[nodiscard]] bool input_has_ended(const stage_state& stage) const;
-  [[nodiscard]] std::optional<next_call> next_for_input(const stage_state& stage, device_id device,
-                                                        run_time now) const;
-  [[nodiscard]] static bool overflow_pays(const stage_state& stage, device_id device,
-                                          std::size_t waiting, duration waited);
-  [[nodiscard]] queue_size limit_for(stage_id id) const;
-  [[nodiscard]] std::optional<std::string> describe_wait(stage_id id) const;
-
-  [[nodiscard]] std::optional<next_call> next_for_replica(stage_id id, device_id device,
-                                                          run_time now) const;
-  void receive_rounds(int peer, flow_message& message, run_time now);
-  /// True if it took tasks from the queue, or dealt a round.
-  bool advance_rounds(stage_id id, run_time now);
-
-  void size_stint(const stage_state& stage, stint& work) const;
-  void take_inputs(stage_id id, stint& work);
-  parcel pop(stage_id id);
-  void absorb(stint& work, run_time now);
-  void spend(const group_mark& spent);
-  void changed(stage_id id);
+  // node_flow.cpp: how stages end.
+  [[nodiscard]] part_flow& part_of(const stage_flow& stage) {
+    return parts_[part_numbers_[stage.planned.part]];
+  }
+  [[nodiscard]] const part_flow& part_of(const stage_flow& stage) const {
+    return parts_[part_numbers_[stage.planned.part]];
+  }
+  [[nodiscard]] bool arrivals_have_ended(const stage_flow& stage) const;
+  [[nodiscard]] bool may_send_more(const stage_flow& stage) const;
+  void changed(stage_id id) { changed_.push_back(id); }
   void propagate();
+  void close_keys(stage_flow& stage);
   void finish(stage_id id);
   void fail(std::string cause);
+  void wake_at(run_time time) { alarm_ = std::min(alarm_, time); }
+  void wake_for(stage_id id);
+
+  // node_flow_intake.cpp: from a task's arrival to where a step can take it.
+  [[nodiscard]] queue_size limit_for(stage_id id) const;
+  [[nodiscard]] bool is_stretching(const stage_flow& stage) const;
+  void arrive(stage_id id, task_queue::entry arrived);
+  void admit(stage_id id);
+  void pass_on_sorted(stage_id id);
+  void pass_on_gathered(stage_id id, parcel sorted);
+  void pass_on(stage_id id, std::span<parcel> together);
+  void post(stage_id id, const std::string& key, std::span<parcel> together, int from);
+  void drop_oldest(stage_id id, task_line& from, queue_size limit);
+  void drop(stage_id id, const parcel& dropped);
+  void discard(stage_id id, const parcel& discarded);
+  void refuse_keyless(stage_id id, std::span<parcel> together);
+  void credit(stage_id id, const task_queue::entry& taken);
+  parcel pop(stage_id id);
+  parcel take_ready(stage_id id);
+  void spend(const group_mark& spent);
+  void spend(const order_span& gap);
+
+  // node_flow_calls.cpp: what a stage would do next.
+  [[nodiscard]] std::optional<stage_id> blocked_by(stage_id id) const;
+  [[nodiscard]] const followed_output* missing_leader(const stage_flow& stage) const;
+  [[nodiscard]] std::optional<next_call> next_for_source(stage_id id, device_id device,
+                                                         run_time now) const;
+  [[nodiscard]] std::optional<next_call> next_to_go_on(const stage_flow& stage, device_id device,
+                                                       run_time now) const;
+  [[nodiscard]] std::optional<next_call> next_timer(const stage_flow& stage, device_id device,
+                                                    run_time now) const;
+  [[nodiscard]] std::optional<next_call> next_for_input(const stage_flow& stage, device_id device,
+                                                        run_time now) const;
+  [[nodiscard]] static std::optional<next_call> next_to_save(const stage_flow& stage,
+                                                             device_id device, run_time now);
+  [[nodiscard]] bool batch_can_go(const stage_flow& stage, device_id device, run_time now) const;
+  [[nodiscard]] static bool overflow_pays(const stage_flow& stage, device_id device,
+                                          std::size_t waiting, duration waited);
+
+  // node_flow_stints.cpp: what goes to a lane, and what comes back.
+  void size_stint(const stage_flow& stage, stint& work) const;
+  void add_turn(stage_flow& stage, stint::turn added, stint& work);
+  void take_inputs(stage_id id, stint& work);
+  void take_turns(stage_id id, stint& work);
+  [[nodiscard]] bool may_join_stint(const stage_flow& stage, const stint& work, std::size_t first,
+                                    const parcel& next) const;
+  void take_back(stint& work, bool ended);
+  void end_turn(stint& work, stint::turn& ended);
+  void absorb(stint& work);
+  void publish(stage_id id, std::size_t output, task value);
+
+  // node_flow_order.cpp: how a full order buffer holds back what it does not need.
+  void review_pause(stage_id id);
+  void obey(flow_message::order_pause pause);
+  void hear(const flow_message::order_plea& plea);
+  bool plead();
+  /// For a suspended step, or with null for a new one.
+  [[nodiscard]] bool is_paused(const stage_flow& stage, device_id device,
+                               const actor_standing* suspended) const;
+
+  // node_flow_epochs.cpp: commits.
+  void restore(const restore_point& restored);
+  [[nodiscard]] bool is_closing(const stage_flow& stage) const;
+  [[nodiscard]] std::uint64_t epoch_for_calls(const stage_flow& stage) const;
+  bool advance_epochs(part_flow& part);
+  void obey(const epoch_order& order);
+  void cut(part_flow& part, const epoch_order& order);
+  void begin_saving(part_flow& part);
+  void end_saving(stage_id id);
+  void open_next_epoch(stage_id id);
+  void send_snapshot_if_whole(part_flow& part);
+  void update_report(part_flow& part);
+  void sample(part_flow& part);
+  [[nodiscard]] bool is_quiet(const part_flow& part) const;
+  [[nodiscard]] bool is_obstructed(const stage_flow& stage) const;
+  void receive_epoch_news(int peer, flow_message& message);
+
+  // node_flow_rounds.cpp: replicas.
+  [[nodiscard]] std::optional<next_call> next_for_replica(stage_id id, device_id device,
+                                                          run_time now) const;
+  void receive_rounds(int peer, flow_message& message);
+  /// True if it took tasks from the queue, or dealt a round.
+  bool advance_rounds(stage_id id);
+
+  // node_flow_progress.cpp
+  [[nodiscard]] std::optional<std::string> describe_wait(stage_id id) const;
 
   const plan& plan_;
   int rank_;
-  std::vector<stage_state> stages_;
+  bool commits_anything_;
+  /// Of the event in hand.
+  run_time now_{};
+  run_time alarm_ = never;
+  std::deque<stage_flow> stages_;
+  std::deque<part_flow> parts_;
+  /// Both by `planned_stage::part`.
+  std::vector<std::size_t> part_numbers_;
+  std::vector<live_tasks> live_;
   peer_links links_;
+  std::vector<commit> commits_;
+
   std::vector<stage_id> changed_;
   std::vector<stage_id> awaiting_exchange_;
   std::vector<stage_id> with_replicas_;
+  /// The ordered stages whose pauses are in force.
+  std::vector<stage_id> pausing_;
   std::size_t unfinished_;
   bool draining_ = false;
   std::optional<std::string> failure_;

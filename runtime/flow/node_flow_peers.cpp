@@ -7,10 +7,11 @@
 namespace spillway {
 
 void node_flow::receive(int peer, flow_message message, run_time now) {
+  now_ = now;
   ++progress_.messages_received;
   for (auto& publication : message.publications) {
     links_.acknowledge(peer, publication);
-    stage_state& leader = stages_[publication.stage];
+    stage_flow& leader = stages_[publication.stage];
     leader.published[publication.output] = {publication.version, std::move(publication.value)};
     for (const stage_id follower : leader.planned.outputs[publication.output].followers) {
       changed(follower);
@@ -20,52 +21,71 @@ void node_flow::receive(int peer, flow_message message, run_time now) {
     links_.receive(peer, receipt, stages_[receipt.stage].published[receipt.output]);
   }
   for (auto& delivery : message.deliveries) {
-    stage_state& stage = stages_[delivery.stage];
+    live_tasks& live = live_[plan_.stages[delivery.stage].part];
     progress_.stages[delivery.stage].spilled += delivery.spilled ? delivery.parcels.size() : 0;
     for (parcel& content : delivery.parcels) {
       content.queued_at = now;
-      // A queue that stretches must not hold up the sender either.
-      const bool credit_now = is_stretching(stage) && !stage.queue.is_full();
-      if (credit_now) {
-        links_.owe(peer, delivery.stage, content.bytes);
-      }
-      stage.queue.push({std::move(content), credit_now ? task_queue::staying : peer});
+      live.received(content.epoch, peer, rank_);
+      arrive(delivery.stage, {std::move(content), peer});
     }
     changed(delivery.stage);
   }
   for (const group_mark& spent : message.spent_marks) {
     spend(spent);
   }
-  for (const auto& credit : message.credits) {
-    links_.receive(peer, credit);
-    changed(credit.stage);
+  for (const order_span& gap : message.gaps) {
+    spend(gap);
+  }
+  for (const auto& regained : message.credits) {
+    links_.receive(peer, regained);
+    changed(regained.stage);
   }
   for (const stage_id id : message.drained) {
     ++stages_[id].drained_peers;
+    changed(id);
   }
-  receive_rounds(peer, message, now);
+  receive_rounds(peer, message);
+  for (auto& pause : message.pauses) {
+    obey(std::move(pause));
+  }
+  for (const auto& plea : message.pleas) {
+    hear(plea);
+  }
+  propagate();
+  receive_epoch_news(peer, message);
   propagate();
 }
 
 bool node_flow::exchange(run_time now) {
-  bool moved = false;
+  now_ = now;
+  bool moved = plead();
   for (const stage_id id : with_replicas_) {
-    moved = advance_rounds(id, now) || moved;
+    moved = advance_rounds(id) || moved;
   }
   for (const stage_id id : std::exchange(awaiting_exchange_, {})) {
-    stage_state& stage = stages_[id];
+    stage_flow& stage = stages_[id];
     stage.awaits_exchange = false;
-    const bool may_spill = intake_ranks(stage.planned).size() > 1 && !blocked_by(id) &&
-                           missing_leader(stage) == nullptr;
-    if (stage.hosted
-            ? may_spill && links_.spill(id, stage.queue, {stage.task_cost(), stage.running()}, now)
-            : links_.route(id, stage.queue)) {
+    bool sent = false;
+    if (!stage.outboxes.empty() && stage.sorts) {
+      for (int peer = 0; peer < plan_.nodes(); ++peer) {
+        sent = links_.forward(id, peer, stage.outboxes[peer], stage.queue) || sent;
+      }
+    } else if (!stage.hosted || (stage.planned.ordered && !stage.sorts)) {
+      sent = links_.route(id, stage.queue);
+    } else if (spills(stage.planned) && !blocked_by(id) && missing_leader(stage) == nullptr &&
+               !is_paused(stage, host_device_id, nullptr)) {
+      sent = links_.spill(id, stage.queue, {stage.task_cost(), stage.running()}, now);
+    }
+    if (sent) {
       moved = true;
       changed(id);
     }
     links_.pay(id, stage.queue.movable(), stage.task_cost());
   }
   propagate();
+  for (part_flow& part : parts_) {
+    moved = (commits_anything_ && !failure_ && advance_epochs(part)) || moved;
+  }
   return moved;
 }
 

@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "runtime/flow/node_flow.hpp"
 
 // What the node tells the coordinator.
@@ -22,7 +24,7 @@ void node_flow::account(const stint& work, occupancy held) {
 }
 
 std::optional<std::string> node_flow::describe_wait(stage_id id) const {
-  const stage_state& stage = stages_[id];
+  const stage_flow& stage = stages_[id];
   if (!(stage.hosted || stage.hands) || stage.finished) {
     return std::nullopt;
   }
@@ -34,18 +36,29 @@ std::optional<std::string> node_flow::describe_wait(stage_id id) const {
     return fmt::format(R"("{}" waits for room in the queue of "{}")", stage.planned.name,
                        plan_.stages[*consumer].name);
   }
+  if (stage.order && stage.order->waiting().tasks > 0) {
+    const order_front& front = stage.order->fronts().front();
+    return fmt::format(
+        R"("{}" waits for the next task in order{})", stage.planned.name,
+        stage.order->fronts().size() == 1 ? fmt::format(", from index {}", front.index) : "");
+  }
+  if (stage.planned.batch_least > 1 && stage.waiting() > 0) {
+    return fmt::format(R"("{}" waits for a batch of {})", stage.planned.name,
+                       stage.planned.batch_least);
+  }
   return fmt::format(R"("{}" waits for input)", stage.planned.name);
 }
 
 node_progress node_flow::progress(run_time now) const {
   node_progress result = progress_;
   result.finished = all_finished() && !failure_;
-  result.at_rest = !failure_;
+  result.at_rest = !failure_ && std::ranges::all_of(parts_, [](const part_flow& part) {
+    return !part.cutting && (!part.decider || part.decider->is_at_rest());
+  });
   for (stage_id id = 0; id < stages_.size(); ++id) {
-    const stage_state& stage = stages_[id];
-    result.stages[id].queued = stage.queue.size().tasks + stage.queue.held() +
-                               (stage.dealer ? stage.dealer->collected() : 0) +
-                               (stage.hands ? stage.hands->waiting_tasks() : 0);
+    const stage_flow& stage = stages_[id];
+    result.stages[id].queued = stage.waiting();
+    result.at_rest = result.at_rest && !stage.awaits_outside();
     for (device_id device = 0; device < stage.instances.size(); ++device) {
       result.at_rest = result.at_rest && stage.instances[device].running() == 0 &&
                        !next(id, device, now) && next_wake(id, now) == never;

@@ -8,31 +8,33 @@ namespace spillway {
 
 std::optional<node_flow::next_call> node_flow::next_for_replica(stage_id id, device_id device,
                                                                 run_time now) const {
-  const stage_state& stage = stages_[id];
+  const stage_flow& stage = stages_[id];
   const instance_pool& pool = stage.instances[device];
-  if (pool.size() < pool.capacity()) {
-    return next_call{stint::call::start, device, pool.size()};
-  }
   // The other replicas may be waiting for this one on the very GPUs that its consumer needs.
   const bool may_be_held_up = device == host_device_id || stage.planned.replicas == 1;
-  if (const auto instance = pool.resumable(now); instance && !(may_be_held_up && blocked_by(id))) {
-    return next_call{stint::call::resume, device, *instance,
-                     std::min(now, pool.free_since(*instance))};
+  const bool held_up = may_be_held_up && blocked_by(id);
+  if (auto going_on = held_up ? std::nullopt : next_to_go_on(stage, device, now)) {
+    return going_on;
   }
-  if (const auto turn = stage.hands->next(device, pool)) {
+  if (const auto turn = stage.hands->next(device, pool, stage.epoch)) {
     return next_call{turn->last ? stint::call::finish : stint::call::step, device, turn->instance,
                      turn->since};
   }
-  return std::nullopt;
+  return blocked_by(id) ? std::nullopt : next_timer(stage, device, now);
 }
 
-void node_flow::receive_rounds(int peer, flow_message& message, run_time now) {
+void node_flow::receive_rounds(int peer, flow_message& message) {
   for (flow_message::hand& hand : message.hands) {
     std::optional<replica_hands>& hands = stages_[hand.stage].hands;
     if (!hands) {
       throw std::runtime_error("it dealt tasks to a stage that has no replica on this node");
     }
-    hands->accept(std::move(hand), now);
+    live_tasks& live = live_[plan_.stages[hand.stage].part];
+    live.received(hand.epoch, peer, rank_);
+    for (const parcel& each : hand.parcels) {
+      live.received(each.epoch, peer, rank_);
+    }
+    hands->accept(std::move(hand), now_);
   }
   for (const auto& [id, rounds] : message.rounds_played) {
     if (stages_[id].dealer) {
@@ -41,27 +43,29 @@ void node_flow::receive_rounds(int peer, flow_message& message, run_time now) {
   }
 }
 
-bool node_flow::advance_rounds(stage_id id, run_time now) {
-  stage_state& stage = stages_[id];
+bool node_flow::advance_rounds(stage_id id) {
+  stage_flow& stage = stages_[id];
   if (const auto rounds = blocked_by(id) ? std::nullopt : stage.hands->take_news()) {
     if (stage.dealer) {
       stage.dealer->hear(rank_, *rounds);
     } else {
-      links_.send_played({id, *rounds});
+      links_.to(stage.planned.hosts.front()).rounds_played.push_back({id, *rounds});
     }
   }
-  if (!stage.dealer) {
+  if (!stage.dealer || stage.saving) {
     return false;
   }
-  const bool collects = stage.dealer->wants_input() && stage.queue.size().tasks > 0;
-  while (stage.dealer->wants_input() && stage.queue.size().tasks > 0) {
-    stage.dealer->collect(pop(id));
+  const bool collects = stage.dealer->wants_input() && stage.ready() > 0;
+  while (stage.dealer->wants_input() && stage.ready() > 0) {
+    stage.dealer->collect(take_ready(id));
   }
   if (collects) {
     changed(id);
     propagate();
   }
-  if (missing_leader(stage) != nullptr || !stage.dealer->can_deal(input_has_ended(stage))) {
+  const bool input_has_ended =
+      stage.line.is_empty() && arrivals_have_ended(stage) && !part_of(stage).cutting;
+  if (missing_leader(stage) != nullptr || !stage.dealer->can_deal(input_has_ended)) {
     return collects;
   }
   std::vector<versioned_task> leaders;
@@ -69,9 +73,10 @@ bool node_flow::advance_rounds(stage_id id, run_time now) {
   for (const followed_output& leader : stage.planned.follows) {
     leaders.push_back(stages_[leader.stage].published[leader.output]);
   }
-  for (auto& [rank, hand] : stage.dealer->deal(std::move(leaders))) {
+  for (auto& [rank, hand] : stage.dealer->deal(std::move(leaders), stage.epoch)) {
+    live_[stage.planned.part].add(stage.epoch, 1);
     if (rank == rank_) {
-      stage.hands->accept(std::move(hand), now);
+      stage.hands->accept(std::move(hand), now_);
     } else {
       links_.send_hand(rank, std::move(hand));
     }

@@ -19,6 +19,24 @@ struct group_mark {
   std::uint64_t token = 0;
 };
 
+/// A task's place in the order that a stage restores: one link of a chain that begins at a source.
+/// A step cuts its input's span into one for each output, and what is left goes to the ordered
+/// stage as a gap. That stage follows the chain, so it needs no count of tasks and no comparison of
+/// ids.
+struct order_span {
+  stage_id orderer = 0;
+  std::uint64_t from = 0;
+  std::uint64_t to = 0;
+};
+
+/// The joints between a source's positions have the top bit set, and the others are random.
+inline constexpr std::uint64_t source_joint_bit = std::uint64_t{1} << 63;
+inline constexpr int position_bits = 48;
+
+inline std::uint64_t joint_before(stage_id source, std::uint64_t position) {
+  return source_joint_bit | source << position_bits | position;
+}
+
 /// A task on its way to one stage.
 struct parcel {
   task item;
@@ -26,6 +44,11 @@ struct parcel {
   std::vector<group_mark> marks;
   /// When it joined the queue on this node.
   run_time queued_at{};
+  std::vector<order_span> spans = {};
+  /// The stretch of its sources' input that it belongs to: the unit of commit.
+  std::uint64_t epoch = 0;
+  /// On the first part of a gathered group, the number of parts, which follow it.
+  std::size_t together = 1;
 };
 
 }  // namespace spillway

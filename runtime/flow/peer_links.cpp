@@ -26,9 +26,10 @@ duration handling_cost(const parcel& moved) {
 
 }  // namespace
 
-peer_links::peer_links(const plan& planned, int rank)
+peer_links::peer_links(const plan& planned, int rank, std::vector<live_tasks>& live)
     : plan_(planned),
       rank_(rank),
+      live_(live),
       links_(planned.stages.size(), std::vector<link>(planned.nodes())),
       remote_costs_(planned.stages.size()) {
   for (const planned_stage& stage : planned.stages) {
@@ -55,7 +56,7 @@ bool peer_links::has_room(stage_id stage, int peer, const task_queue& queue,
   // Every other node may be sending too, and together they should not double the queue.
   const std::size_t senders = plan_.nodes() - 1;
   std::size_t tasks = queue.limit().tasks / senders;
-  if (intake_ranks(planned).size() > 1) {
+  if (spills(planned)) {
     const std::size_t ahead = task_cost > 0ns ? work_ahead / task_cost : 0;
     tasks = std::min(queue.limit().tasks, plan_.cluster.cores[peer] * (planned.batch + ahead) + 1);
   }
@@ -73,7 +74,7 @@ double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const
 std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& queue,
                                              duration task_cost) const {
   std::optional<int> best;
-  for (const int peer : intake_ranks(plan_.stages[stage])) {
+  for (const int peer : entry_ranks(plan_.stages[stage])) {
     if (peer != rank_ && has_room(stage, peer, queue, task_cost) &&
         (!best || crowding(stage, peer, 1) < crowding(stage, *best, 1))) {
       best = peer;
@@ -82,15 +83,24 @@ std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& q
   return best;
 }
 
-void peer_links::deliver(stage_id stage, int peer, task_queue& queue) {
+void peer_links::deliver(stage_id stage, int peer, parcel sent) {
+  const planned_stage& planned = plan_.stages[stage];
   auto& deliveries = outgoing_[peer].deliveries;
   if (deliveries.empty() || deliveries.back().stage != stage) {
-    const bool spilled = std::ranges::count(intake_ranks(plan_.stages[stage]), rank_) > 0;
-    deliveries.push_back({.stage = stage, .spilled = spilled});
+    deliveries.push_back({.stage = stage, .spilled = spills(planned) && planned.runs_on(rank_)});
   }
-  const parcel& sent = deliveries.back().parcels.emplace_back(queue.pop_movable());
   ++links_[stage][peer].in_flight.tasks;
   links_[stage][peer].in_flight.bytes += sent.bytes;
+  live_[planned.part].sent(sent.epoch, rank_, peer);
+  deliveries.back().parcels.push_back(std::move(sent));
+}
+
+bool peer_links::forward(stage_id stage, int peer, task_line& tasks, const task_queue& queue) {
+  const std::size_t before = tasks.size().tasks;
+  while (!tasks.is_empty() && has_room(stage, peer, queue, {})) {
+    deliver(stage, peer, tasks.pop());
+  }
+  return tasks.size().tasks < before;
 }
 
 bool peer_links::route(stage_id stage, task_queue& queue) {
@@ -100,7 +110,7 @@ bool peer_links::route(stage_id stage, task_queue& queue) {
     if (!peer) {
       break;
     }
-    deliver(stage, *peer, queue);
+    deliver(stage, *peer, queue.pop_movable());
   }
   return queue.movable() < before;
 }
@@ -124,7 +134,7 @@ bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_t
     if (wait_here <= wait_there + link_latency + handling) {
       break;
     }
-    deliver(stage, *peer, queue);
+    deliver(stage, *peer, queue.pop_movable());
   }
   return queue.movable() < before;
 }
@@ -184,10 +194,6 @@ void peer_links::receive(int peer, const flow_message::publication_receipt& rece
   }
 }
 
-void peer_links::send_spent(const group_mark& spent) {
-  outgoing_[plan_.stages[spent.gatherer].hosts.front()].spent_marks.push_back(spent);
-}
-
 void peer_links::announce_drained(stage_id stage) {
   for (const int peer : intake_ranks(plan_.stages[stage])) {
     if (peer != rank_) {
@@ -197,11 +203,12 @@ void peer_links::announce_drained(stage_id stage) {
 }
 
 void peer_links::send_hand(int peer, flow_message::hand dealt) {
+  live_tasks& live = live_[plan_.stages[dealt.stage].part];
+  live.sent(dealt.epoch, rank_, peer);
+  for (const parcel& each : dealt.parcels) {
+    live.sent(each.epoch, rank_, peer);
+  }
   outgoing_[peer].hands.push_back(std::move(dealt));
-}
-
-void peer_links::send_played(flow_message::played news) {
-  outgoing_[plan_.stages[news.stage].hosts.front()].rounds_played.push_back(news);
 }
 
 std::map<int, flow_message> peer_links::take_messages() { return std::exchange(outgoing_, {}); }

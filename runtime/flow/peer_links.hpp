@@ -7,7 +7,8 @@
 
 #include "runtime/flow/flow_message.hpp"
 #include "runtime/flow/stint.hpp"
-#include "runtime/flow/task_queue.hpp"
+#include "runtime/flow/task_line.hpp"
+#include "runtime/recovery/live_tasks.hpp"
 
 namespace spillway {
 
@@ -24,12 +25,16 @@ class peer_links {
     std::size_t running = 0;
   };
 
-  peer_links(const plan& planned, int rank);
+  /// `live` is by part, and must outlive it.
+  peer_links(const plan& planned, int rank, std::vector<live_tasks>& live);
 
   /// Sends on the tasks of a stage that does not run here, as far as the windows allow.
   bool route(stage_id stage, task_queue& queue);
   /// Sends the tasks that another node would begin sooner.
   bool spill(stage_id stage, task_queue& queue, local_pace pace, run_time now);
+
+  /// Sends on the tasks whose keys are that peer's, as far as its window allows.
+  bool forward(stage_id stage, int peer, task_line& tasks, const task_queue& queue);
 
   /// A task from `peer` has left the queue.
   void owe(int peer, stage_id stage, std::size_t bytes);
@@ -45,10 +50,10 @@ class peer_links {
   void receive(int peer, const flow_message::publication_receipt& receipt,
                const versioned_task& latest);
 
-  void send_spent(const group_mark& spent);
   void announce_drained(stage_id stage);
   void send_hand(int peer, flow_message::hand dealt);
-  void send_played(flow_message::played news);
+  /// The message that is being put together for the peer.
+  flow_message& to(int peer) { return outgoing_[peer]; }
 
   /// What has accumulated for each peer since the last call.
   std::map<int, flow_message> take_messages();
@@ -72,12 +77,13 @@ class peer_links {
   [[nodiscard]] double crowding(stage_id stage, int peer, std::size_t assumed) const;
   [[nodiscard]] std::optional<int> least_crowded(stage_id stage, const task_queue& queue,
                                                  duration task_cost) const;
-  void deliver(stage_id stage, int peer, task_queue& queue);
+  void deliver(stage_id stage, int peer, parcel sent);
   void send_latest(subscription& to, stage_id stage, std::size_t output,
                    const versioned_task& latest);
 
   const plan& plan_;
   int rank_;
+  std::vector<live_tasks>& live_;
   /// By stage, then by peer.
   std::vector<std::vector<link>> links_;
   std::vector<duration> remote_costs_;

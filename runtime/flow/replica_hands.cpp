@@ -24,11 +24,12 @@ void replica_hands::accept(flow_message::hand dealt, run_time now) {
   holder->hands.emplace_back(std::move(dealt), now);
 }
 
-std::optional<replica_hands::turn> replica_hands::next(device_id device,
-                                                       const instance_pool& pool) const {
+std::optional<replica_hands::turn> replica_hands::next(device_id device, const instance_pool& pool,
+                                                       std::uint64_t epoch) const {
   const player* chosen = nullptr;
   for (const player& each : players_) {
-    if (each.place.device == device && !each.hands.empty() && pool.is_idle(each.place.instance) &&
+    if (each.place.device == device && !each.hands.empty() &&
+        each.hands.front().first.epoch <= epoch && pool[each.place.instance].is_idle() &&
         (chosen == nullptr || each.played < chosen->played)) {
       chosen = &each;
     }
@@ -56,19 +57,20 @@ void replica_hands::play(stint& work) {
       own.leaders[position] = std::move(hand.leaders[position]);
     }
   }
+  own.playing = true;
+  work.epoch = hand.epoch;
   work.leaders = own.leaders;
   work.inputs = std::move(hand.parcels);
   work.batch = work.inputs.size();
 }
 
 void replica_hands::settle(const stint& work) {
-  if (work.begins_with != stint::call::start && !work.outcome.resume_at) {
-    ++players_[position_of(work)].played;
-  }
+  player& own = players_[position_of(work)];
+  own.played += std::exchange(own.playing, false) ? 1 : 0;
 }
 
-bool replica_hands::is_first(const stint& work) const {
-  return players_[position_of(work)].replica == 0;
+std::size_t replica_hands::replica_of(const stint& work) const {
+  return players_[position_of(work)].replica;
 }
 
 std::size_t replica_hands::waiting_tasks() const {

@@ -23,15 +23,16 @@ class replica_hands {
     bool last;
     run_time since;
   };
-  /// Of the replicas on the device that are idle and have a hand, the one that is furthest behind.
-  [[nodiscard]] std::optional<turn> next(device_id device, const instance_pool& pool) const;
+  /// Of the replicas on the device that are idle and have a hand of this epoch or an earlier one,
+  /// the one that is furthest behind.
+  [[nodiscard]] std::optional<turn> next(device_id device, const instance_pool& pool,
+                                         std::uint64_t epoch) const;
   /// Gives a stint that begins with a step, or with `finish`, its inputs and leaders.
   void play(stint& work);
-  /// The stint has ended, and with it perhaps its replica's round.
+  /// The stint has ended, and left nothing to resume.
   void settle(const stint& work);
 
-  /// The stint is replica 0's.
-  [[nodiscard]] bool is_first(const stint& work) const;
+  [[nodiscard]] std::size_t replica_of(const stint& work) const;
   [[nodiscard]] std::size_t waiting_tasks() const;
   /// The rounds that all have ended, if that is more than it was at the last call.
   std::optional<std::uint64_t> take_news();
@@ -44,6 +45,7 @@ class replica_hands {
     /// Each with the time when it came.
     std::deque<std::pair<flow_message::hand, run_time>> hands = {};
     std::uint64_t played = 0;
+    bool playing = false;
   };
 
   [[nodiscard]] std::size_t position_of(const stint& work) const;

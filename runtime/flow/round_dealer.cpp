@@ -27,7 +27,7 @@ bool round_dealer::can_deal(bool input_has_ended) const {
 }
 
 std::vector<std::pair<int, flow_message::hand>> round_dealer::deal(
-    std::vector<versioned_task> leaders) {
+    std::vector<versioned_task> leaders, std::uint64_t epoch) {
   ++dealt_;
   dealt_last_ = collected_.empty();
   for (std::size_t position = 0; position < leaders.size(); ++position) {
@@ -41,7 +41,7 @@ std::vector<std::pair<int, flow_message::hand>> round_dealer::deal(
   hands.reserve(places_.size());
   for (std::size_t replica = 0; replica < places_.size(); ++replica) {
     hands.emplace_back(places_[replica].rank,
-                       flow_message::hand{stage_, replica, {}, leaders, dealt_last_});
+                       flow_message::hand{stage_, replica, {}, leaders, dealt_last_, epoch});
   }
   for (std::size_t position = 0; position < collected_.size(); ++position) {
     hands[position % hands.size()].second.parcels.push_back(std::move(collected_[position]));

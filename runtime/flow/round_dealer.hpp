@@ -19,14 +19,15 @@ class round_dealer {
 
   [[nodiscard]] bool wants_input() const { return collected_.size() < round_tasks_; }
   void collect(parcel input) { collected_.push_back(std::move(input)); }
-  [[nodiscard]] std::size_t collected() const { return collected_.size(); }
+  [[nodiscard]] const std::vector<parcel>& collected() const { return collected_; }
 
   /// The replicas on `rank` have ended this many rounds, and their outputs have room.
   void hear(int rank, std::uint64_t rounds) { played_[rank] = rounds; }
 
   [[nodiscard]] bool can_deal(bool input_has_ended) const;
   /// Each replica's hand, with the rank that it goes to.
-  std::vector<std::pair<int, flow_message::hand>> deal(std::vector<versioned_task> leaders);
+  std::vector<std::pair<int, flow_message::hand>> deal(std::vector<versioned_task> leaders,
+                                                       std::uint64_t epoch);
 
  private:
   stage_id stage_;

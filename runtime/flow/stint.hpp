@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "runtime/flow/actor_cell.hpp"
 #include "runtime/flow/parcel.hpp"
-#include "runtime/recovery/checkpoint.hpp"
 
 namespace spillway {
 
@@ -21,22 +21,54 @@ struct stint_results {
   /// For followers, each with its position among the stage's outputs.
   std::vector<std::pair<std::size_t, task>> publications;
   std::vector<group_mark> spent_marks;
+  std::vector<order_span> gaps;
   /// One for each task completed.
   std::vector<duration> latencies;
   std::size_t emitted = 0;
+  /// Inputs that are complete or skipped, counted by epoch.
+  std::vector<std::pair<std::uint64_t, std::size_t>> retired;
+  /// Each with its epoch.
+  std::vector<std::pair<std::uint64_t, skipped_task>> skipped;
+  /// Inputs that did not fit in memory beside the rest of their batch.
+  std::vector<parcel> returned;
+  std::vector<saved_instance> saved;
+  /// An output may stand for inputs from both sides of this epoch's end, which so cannot commit.
+  std::uint64_t spoilt_epoch = 0;
+
+  void retire(std::uint64_t epoch) {
+    if (retired.empty() || retired.back().first != epoch) {
+      retired.emplace_back(epoch, 0);
+    }
+    ++retired.back().second;
+  }
 };
 
-/// Consecutive steps of one instance, handed to a lane in one go.
+/// Consecutive steps of one stage, handed to a lane in one go.
 struct stint {
-  enum class call { start, produce, step, resume, finish };
+  using call = stage_call;
+
+  /// One instance's part in it.
+  struct turn {
+    actor_cell* cell = nullptr;
+    call what = call::step;
+    /// Its inputs end here in the stint's, and begin where the last turn's end.
+    std::size_t inputs_end = 0;
+    /// For `collect`. The next is at the back.
+    std::vector<actor_notice> notices = {};
+    bool begun = false;
+    /// Unset until it has taken a step.
+    std::optional<actor_standing> standing = {};
+  };
 
   stage_id stage = 0;
   device_id device = host_device_id;
-  /// Among the stage's instances on that device.
+  /// Among the stage's instances on that device. With a key, among those that run its instances.
   std::size_t instance = 0;
   call begins_with = call::start;
   /// In the order of the stage's `follows`.
   std::vector<versioned_task> leaders;
+  /// Of outputs that have no input, and of all that a stateful stage emits.
+  std::uint64_t epoch = 0;
   /// The inputs that one step takes at most.
   std::size_t batch = 1;
   int width = 1;
@@ -47,10 +79,15 @@ struct stint {
   /// The inputs beyond the first step's. They may come back, so their room in the queue is kept.
   std::size_t extra_tasks = 0;
   std::size_t extra_bytes = 0;
+  /// The turns whose instances the flow has back.
+  std::size_t turns_settled = 0;
 
-  /// Guards the next four while a lane has the stint. If one step turns out to be long, the node
+  /// Guards the next six while a lane has the stint. If one step turns out to be long, the node
   /// takes back what is done and what is not begun; it only ever tries this lock.
   std::mutex recall_mutex;
+  /// Just one, unless the stage has a key.
+  std::vector<turn> turns;
+  std::size_t present_turn = 0;
   std::vector<parcel> inputs;
   std::size_t inputs_taken = 0;
   stint_results results;
@@ -60,10 +97,10 @@ struct stint {
   struct ending {
     std::size_t steps = 0;
     std::size_t completed = 0;
-    /// The tasks of each try that ran out of memory and was made again.
+    /// The tasks of each try that failed and was made again.
     std::size_t retried = 0;
-    /// Set if a generator is left to resume, at this time or later.
-    std::optional<run_time> resume_at;
+    /// The most inputs that fit in memory at once, if that is less than the stage's batch.
+    std::optional<std::size_t> batch_limit;
     std::optional<std::string> failure;
     std::size_t failed_tasks = 0;
     run_time began{};

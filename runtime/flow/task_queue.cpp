@@ -7,8 +7,9 @@ namespace {
 using producer_count = std::pair<stage_id, std::size_t>;
 }
 
-void task_queue::set_limit(queue_size limit) {
+void task_queue::set_limit(queue_size limit, queue_size passed_on) {
   limit_ = limit;
+  passed_on_ = passed_on;
   admit();
 }
 
@@ -64,8 +65,7 @@ void task_queue::put_back(parcel returned) {
 }
 
 queue_size task_queue::room() const {
-  const std::size_t tasks = admitted_.tasks + reserved_.tasks;
-  const std::size_t bytes = admitted_.bytes + reserved_.bytes;
+  const auto [tasks, bytes] = taken_up();
   if (held() > 0 || tasks >= limit_.tasks || bytes >= limit_.bytes) {
     return {};
   }
@@ -76,10 +76,14 @@ bool task_queue::holds_output_of(stage_id producer) const {
   return std::ranges::count(held_by_producer_, producer, &producer_count::first) > 0;
 }
 
+bool task_queue::has_index_up_to(std::uint64_t index) const {
+  return std::ranges::any_of(entries_,
+                             [&](const entry& each) { return each.content.item.index() <= index; });
+}
+
 bool task_queue::fits(const parcel& next) const {
-  const std::size_t tasks = admitted_.tasks + reserved_.tasks;
-  return tasks == 0 ||
-         (tasks < limit_.tasks && admitted_.bytes + reserved_.bytes + next.bytes <= limit_.bytes);
+  const auto [tasks, bytes] = taken_up();
+  return tasks == 0 || (tasks < limit_.tasks && bytes + next.bytes <= limit_.bytes);
 }
 
 void task_queue::admit() {

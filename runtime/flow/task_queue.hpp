@@ -12,6 +12,13 @@ namespace spillway {
 struct queue_size {
   std::size_t tasks = 0;
   std::size_t bytes = 0;
+
+  queue_size operator+(queue_size other) const {
+    return {tasks + other.tasks, bytes + other.bytes};
+  }
+  [[nodiscard]] bool reaches(queue_size limit) const {
+    return tasks >= limit.tasks || bytes >= limit.bytes;
+  }
 };
 
 /// One stage's input on one node. A task that does not fit is held at the door, in order of
@@ -31,8 +38,9 @@ class task_queue {
     stage_id producer = 0;
   };
 
-  /// Also admits whatever now fits, which `pop` and `release` leave undone.
-  void set_limit(queue_size limit);
+  /// Also admits whatever now fits, which `pop` and `release` leave undone. `passed_on` has been
+  /// popped, but still counts toward the limit.
+  void set_limit(queue_size limit, queue_size passed_on = {});
   void push(entry added);
   entry pop();
   /// The oldest that is free to go to another node. There must be one.
@@ -54,10 +62,13 @@ class task_queue {
   [[nodiscard]] const parcel& front() const { return entries_.front().content; }
   [[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
   [[nodiscard]] bool holds_output_of(stage_id producer) const;
+  /// Whether any task, held ones included, is from this position at its source or an earlier one.
+  [[nodiscard]] bool has_index_up_to(std::uint64_t index) const;
   /// Tasks made here, held ones included.
   [[nodiscard]] std::size_t movable() const { return movable_; }
 
  private:
+  [[nodiscard]] queue_size taken_up() const { return admitted_ + reserved_ + passed_on_; }
   [[nodiscard]] bool fits(const parcel& next) const;
   void admit();
   void count_held(const entry& held, int change);
@@ -67,6 +78,7 @@ class task_queue {
   queue_size limit_{1, 1};
   queue_size admitted_;
   queue_size reserved_;
+  queue_size passed_on_;
   std::size_t movable_ = 0;
   std::vector<std::pair<stage_id, std::size_t>> held_by_producer_;
 };

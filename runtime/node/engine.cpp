@@ -44,20 +44,21 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
       devices_(open_devices(planned, settings.rank)),
       memory_(std::make_shared<node_memory>(planned, settings.rank)),
       energy_before_(energy_joules()),
-      flow_(planned, settings.rank),
+      flow_(planned, settings.rank, settings.restored.get()),
       dispatcher_(planned, settings.rank, flow_),
-      instances_(planned.stages.size()) {
+      runners_(planned.stages.size()) {
   if (settings.cores_in_run <
       std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end())) {
     dispatcher_.forbid_background();
   }
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
-    instances_[stage].resize(devices_.size());
+    runners_[stage].resize(devices_.size());
     std::size_t number = 0;
     for (const seat& place : planned.stages[stage].seats[settings.rank]) {
-      while (instances_[stage][place.device].size() < place.instances) {
-        instances_[stage][place.device].push_back(std::make_unique<stage_instance>(
-            planned, stage, settings.rank, number++, devices_[place.device], *memory_));
+      while (runners_[stage][place.device].size() < place.instances) {
+        runners_[stage][place.device].push_back(std::make_unique<stage_runner>(
+            planned, stage, settings.rank, number++, devices_[place.device], *memory_,
+            settings.restored.get()));
       }
     }
   }
@@ -76,7 +77,7 @@ void engine::link_replicas(stage_id stage) {
   std::ranges::transform(places, ranks.begin(), &replica_place::rank);
   for (int replica = 0; replica < std::ssize(places); ++replica) {
     if (const auto [rank, device, instance] = places[replica]; rank == settings_.rank) {
-      instances_[stage][device][instance]->join(switchboard_, {stage, replica, ranks});
+      runners_[stage][device][instance]->join(switchboard_, {stage, replica, ranks});
     }
   }
 }
@@ -84,7 +85,7 @@ void engine::link_replicas(stage_id stage) {
 engine::~engine() {
   halt();
   closing_ = true;
-  alarm_bell_.ring();
+  notices_->bell().ring();
   alarm_.join();
   for (const auto& lane : lanes_) {
     lane->close();
@@ -135,6 +136,13 @@ void engine::hand_out(run_time now, std::optional<lane_id> caller,
   for (auto& [peer, message] : flow_.take_messages()) {
     on_.send(peer, std::move(message));
   }
+  for (commit& whole : flow_.take_commits()) {
+    on_.commit(std::move(whole));
+  }
+  if (flow_.alarm() < alarm_at_.load()) {
+    alarm_at_ = flow_.alarm();
+    notices_->bell().ring();
+  }
   if (active_since_review_ && !std::exchange(under_review_, true)) {
     on_.became_active();
   }
@@ -156,6 +164,13 @@ void engine::install(device_id device, std::size_t partition, lease granted) {
 void engine::receive(int peer, flow_message message) {
   apply(std::nullopt, [&](run_time now) {
     flow_.receive(peer, std::move(message), now);
+    active_since_review_ = true;
+  });
+}
+
+void engine::committed(stage_id part) {
+  apply(std::nullopt, [&](run_time now) {
+    flow_.committed(part, now);
     active_since_review_ = true;
   });
 }
@@ -206,24 +221,26 @@ void engine::keep_alarm() {
   gpu::name_thread("alarm");
   gpu::prefer_quick_wakeups();
   while (!closing_) {
-    if (alarm_bell_.wait(when(alarm_at_))) {
+    const bool rung = notices_->bell().wait(when(alarm_at_));
+    std::vector<actor_notice> notices = notices_->take();
+    if (rung && notices.empty()) {
       continue;
     }
     apply(std::nullopt, [&](run_time now) {
-      run_time next = never;
-      for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
-        if (plan_.stages[stage].takes_partition()) {
-          next = std::min(next, flow_.next_wake(stage, now));
-        }
+      for (actor_notice& notice : notices) {
+        flow_.hear(std::move(notice), now);
       }
-      alarm_at_ = next;
+      if (now >= alarm_at_.load()) {
+        flow_.ring(now);
+        alarm_at_ = flow_.alarm();
+      }
       active_since_review_ = true;
     });
   }
 }
 
-stage_instance& engine::instance_for(const stint& work) {
-  return *instances_[work.stage][work.device][work.instance];
+stage_runner& engine::runner_for(const stint& work) {
+  return *runners_[work.stage][work.device][work.instance];
 }
 
 run_time engine::next_wake(lane_id lane, run_time now) const {
@@ -234,14 +251,9 @@ run_time engine::next_wake(lane_id lane, run_time now) const {
 run_time engine::complete(lane_id lane) {
   run_time wake_at = never;
   apply(lane, [&](run_time now) {
-    const run_time resume_at = dispatcher_.work(lane).outcome.resume_at.value_or(never);
     dispatcher_.release(lane, now);
     active_since_review_ = true;
     wake_at = next_wake(lane, now);
-    if (!dispatcher_.waiting_stage(lane) && resume_at > now && resume_at < alarm_at_.load()) {
-      alarm_at_ = resume_at;
-      alarm_bell_.ring();
-    }
   });
   return wake_at;
 }

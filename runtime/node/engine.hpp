@@ -8,8 +8,8 @@
 #include <thread>
 #include <vector>
 
-#include "gpu/host/doorbell.hpp"
-#include "runtime/execution/stage_instance.hpp"
+#include "runtime/execution/notice_box.hpp"
+#include "runtime/execution/stage_runner.hpp"
 #include "runtime/node/node.hpp"
 #include "runtime/scheduling/dispatcher.hpp"
 #include "transport/switchboard.hpp"
@@ -23,13 +23,15 @@ class lane_thread;
 /// no message. A thread that can be parked never takes the lock.
 class engine {
  public:
-  /// The first three are called under the lock, and must not block or call back.
+  /// The first four are called under the lock, and must not block or call back.
   struct listener {
     std::function<void(int peer, flow_message)> send;
     /// `review` is due, after a time in which it was not.
     std::function<void()> became_active;
     /// Every stage has finished here, or one has failed. Called once.
     std::function<void(std::optional<std::string> failure)> ended;
+    /// On rank 0. Answered by `committed`, once it is durable.
+    std::function<void(spillway::commit)> commit;
     std::function<void(const std::string& line)> notify;
     transport::switchboard::sender send_piece;
   };
@@ -46,6 +48,7 @@ class engine {
   void install(device_id device, std::size_t partition, lease granted);
   void receive(int peer, flow_message message);
   void receive(transport::collective_piece piece) { switchboard_.receive(std::move(piece)); }
+  void committed(stage_id part);
   void drain();
   /// No step begins and the listener hears nothing after this returns. Replicas that wait are
   /// woken.
@@ -78,7 +81,7 @@ class engine {
   void link_replicas(stage_id stage);
 
   // For lanes.
-  stage_instance& instance_for(const stint& work);
+  stage_runner& runner_for(const stint& work);
   /// Each returns when the lane must next wake by itself.
   run_time complete(lane_id lane);
   run_time wake(lane_id lane);
@@ -113,13 +116,13 @@ class engine {
   bool active_since_review_ = false;
 
   /// By stage and device, then by number. Each is touched only by the lane that has its stint.
-  std::vector<std::vector<std::vector<std::unique_ptr<stage_instance>>>> instances_;
+  std::vector<std::vector<std::vector<std::unique_ptr<stage_runner>>>> runners_;
   std::vector<std::unique_ptr<lane_thread>> lanes_;
 
-  /// Wakes the generators that sleep on partitions.
+  /// Brings the flow its alarms, and word from outside the instances.
   std::atomic<run_time> alarm_at_ = never;
   std::atomic<bool> closing_ = false;
-  gpu::doorbell alarm_bell_;
+  std::shared_ptr<notice_box> notices_ = std::make_shared<notice_box>();
   std::thread alarm_;
 };
 

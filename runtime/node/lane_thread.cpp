@@ -131,7 +131,7 @@ void lane_thread::execute() {
     loop->help();
     inside_loop = false;
   } else {
-    engine_.instance_for(work).execute(work, *this);
+    engine_.runner_for(work).execute(work, *this);
   }
   work.outcome.busy = gpu::thread_cpu_time() - before;
   entered->leave();

@@ -33,6 +33,7 @@ class lane_thread final : public lane_services {
   [[nodiscard]] gpu::stream& stream() const override { return *gpu::entered_streams(); }
   [[nodiscard]] std::vector<held_gpu> gpus() const override { return gpus_; }
   void await_replicas(bool waiting) override;
+  [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return engine_.notices_; }
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;
 

@@ -32,6 +32,7 @@ struct node::parts {
   wire_codec codec;
   engine work;
   node_actors actors;
+  std::vector<std::future<void>> acknowledgements;
 };
 
 node::parts::parts(const plan& planned, node_settings own, node_observer watcher)
@@ -72,6 +73,11 @@ engine::listener node::parts::engine_listener() {
   return {.send = [this](int peer, flow_message message) { actors.send(peer, std::move(message)); },
           .became_active = [this] { actors.engine_became_active(); },
           .ended = [this](const auto& failure) { actors.engine_ended(failure); },
+          .commit =
+              [this](const commit& whole) {
+                acknowledgements.push_back(std::async(
+                    std::launch::async, [this, part = whole.part] { work.committed(part); }));
+              },
           .notify =
               [this](const std::string& line) {
                 log.info("{}", line);

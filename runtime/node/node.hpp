@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/pipeline/plan.hpp"
+#include "runtime/recovery/checkpoint.hpp"
 
 namespace spillway {
 
@@ -24,6 +25,8 @@ struct node_settings {
   int cores_in_run = 0;
   /// An absolute path. Its `nodes` folder exists.
   std::filesystem::path out;
+  /// What the run starts from. If null, it commits nothing.
+  std::shared_ptr<const restore_point> restored = std::make_shared<restore_point>();
 };
 
 /// Called from the node's threads.

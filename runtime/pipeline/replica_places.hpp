@@ -27,4 +27,14 @@ inline std::span<const int> intake_ranks(const planned_stage& stage) {
   return std::span(stage.hosts).first(takes_rounds(stage) ? 1 : stage.hosts.size());
 }
 
+/// Those of them that other nodes send to. An order is restored in one place.
+inline std::span<const int> entry_ranks(const planned_stage& stage) {
+  return stage.ordered ? std::span(stage.hosts).first(1) : intake_ranks(stage);
+}
+
+/// Any of several nodes can take any of its tasks.
+inline bool spills(const planned_stage& stage) {
+  return !stage.key && intake_ranks(stage).size() > 1;
+}
+
 }  // namespace spillway

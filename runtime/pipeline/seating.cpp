@@ -46,7 +46,9 @@ std::size_t most_sites(const planned_stage& stage) {
 
   const bool is_followed = std::ranges::any_of(
       stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
-  return stage.gather || is_followed
+  // On several nodes, a part-filled batch might never be sent the rest.
+  const bool insists = stage.batch_least > 1 && !stage.batch_wait && !stage.deadline && !stage.key;
+  return stage.gather || is_followed || insists
              ? 1
              : stage.instances.value_or(std::numeric_limits<std::size_t>::max());
 }

@@ -21,7 +21,7 @@ struct versioned_task {
 
 /// One instance of a stateful stage.
 struct saved_instance {
-  /// Its key as JSON text, or the number of its replica. Empty if the stage has just the one.
+  /// The `key_name` of its key, or the number of its replica. Empty if the stage has just the one.
   std::string name;
   /// What `save` returned. Unset for a key that has tasks waiting and no instance yet.
   std::optional<task> state;

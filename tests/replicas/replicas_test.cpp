@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "gpu/host/open_host.hpp"
-#include "runtime/execution/stage_instance.hpp"
+#include "runtime/execution/stage_runner.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 #include "tests/pipeline/planning.hpp"
@@ -178,6 +178,7 @@ struct bare_lane final : lane_services {
   void parallel_for(std::size_t /*count*/,
                     const std::function<void(std::size_t)>& /*body*/) override {}
   [[nodiscard]] gpu::stream& stream() const override { return *gpu::current_stream(); }
+  [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return nullptr; }
   void notify(const std::string& /*line*/) override {}
   [[nodiscard]] const std::filesystem::path& run_folder() const override { return folder; }
   std::filesystem::path folder;
@@ -213,7 +214,7 @@ TEST(collectives, keep_tensors_on_their_devices_where_nccl_cannot_serve) {
   const plan planned = make_plan(stages, {{1}, {gpus}});
   const auto memory = std::make_shared<node_memory>(planned, 0);
   transport::switchboard board(0, {});
-  std::deque<stage_instance> instances;
+  std::deque<stage_runner> instances;
   const std::array devices{gpu::open_host(gpus[0]), gpu::open_host(gpus[1])};
   for (const int replica : {0, 1}) {
     instances.emplace_back(planned, 1, 0, replica, devices[replica], *memory)
@@ -223,9 +224,10 @@ TEST(collectives, keep_tensors_on_their_devices_where_nccl_cannot_serve) {
     gpu::stream& stream = devices[replica]->stream_on(0, 1, {});
     stream.enter();
     bare_lane lane;
+    actor_cell cell;
     stint work;
     for (const stint::call call : {stint::call::start, stint::call::step}) {
-      work.begins_with = call;
+      work.turns = {{&cell, call}};
       instances[replica].execute(work, lane);
     }
     stream.leave();

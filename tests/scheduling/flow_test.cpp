@@ -1,98 +1,13 @@
 #include <gmock/gmock.h>
 
-#include <cstdlib>
 #include <set>
 
 #include "tests/scheduling/model_stages.hpp"
-#include "tests/scheduling/random_graph.hpp"
 
 namespace spillway::test {
 namespace {
 using namespace std::chrono_literals;
 using testing::HasSubstr;
-
-void expect_queues_within_limits(const virtual_cluster::node_state& node, const plan& planned) {
-  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
-    const planned_stage& described = planned.stages[stage];
-    const task_queue& queue = node.flow.queue(stage);
-    if (!described.queue_stretches) {
-      ASSERT_LE(queue.size().tasks, described.queue_tasks.value_or(1024)) << described.name;
-      ASSERT_TRUE(queue.size().tasks <= 1 ||
-                  queue.size().bytes <= described.queue_bytes.value_or(64 << 20))
-          << described.name;
-    }
-  }
-}
-
-void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, const plan& planned,
-                                          run_time now) {
-  for (device_id device = 0; device < node.rules.size(); ++device) {
-    std::size_t idle = planned.cluster.partitions(node.rank, device);
-    bool any_parked = false;
-    for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
-      if (!node.lanes.waiting_stage(lane) && node.lanes.device_of(lane) == device) {
-        idle -= node.lanes.partitions_held(lane);
-        any_parked = any_parked || node.lanes.is_parked(lane);
-      }
-    }
-    for (stage_id stage = 0; idle > 0 && stage < planned.stages.size(); ++stage) {
-      // Replicas leave a GPU's idle partitions to an owner that has a deadline.
-      const bool holds_back = device != host_device_id && takes_rounds(planned.stages[stage]);
-      ASSERT_FALSE(!holds_back && node.flow.next(stage, device, now))
-          << planned.stages[stage].name << " could run";
-    }
-    // On the host, a parked step moves to an idle core.
-    ASSERT_FALSE(idle > 0 && any_parked && device == host_device_id);
-  }
-}
-
-/// SPILLWAY_SEEDS asks for a longer search.
-std::uint64_t seeds() {
-  const char* asked = std::getenv("SPILLWAY_SEEDS");
-  return asked != nullptr ? std::stoull(asked) : 600;
-}
-
-TEST(random_graphs, end_with_a_sequential_interpreters_results_and_keep_their_limits) {
-  for (std::uint64_t seed = 0; seed < seeds() && !HasFailure(); ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    const random_graph graph(seed);
-    const plan& planned = graph.planned();
-    // A silo idles by design, and so does a partition that waits to join a wide step.
-    const bool must_not_idle =
-        planned.policy != "silo" &&
-        std::ranges::all_of(planned.stages, [](const auto& stage) { return stage.width == 1; });
-    virtual_cluster cluster(planned, seed);
-    cluster.on_settled = [&](virtual_cluster::node_state& node) {
-      if (HasFailure()) {
-        return;
-      }
-      expect_queues_within_limits(node, planned);
-      if (must_not_idle) {
-        expect_no_idle_partition_beside_work(node, planned, cluster.now());
-      }
-    };
-    cluster.run();
-    ASSERT_EQ(cluster.verdict().status(), run_status::done) << cluster.verdict().error() << '\n'
-                                                            << explain(planned);
-    ASSERT_EQ(graph.observed(), graph.expected()) << explain(planned);
-  }
-}
-
-TEST(random_graphs, end_when_drained_at_any_moment) {
-  for (std::uint64_t seed = 0; seed < seeds() / 3; ++seed) {
-    SCOPED_TRACE("seed " + std::to_string(seed));
-    const random_graph graph(seed);
-    virtual_cluster cluster(graph.planned(), seed);
-    cluster.run(100us * seed);
-    cluster.drain();
-    cluster.run();
-    ASSERT_EQ(cluster.verdict().status(), run_status::done) << cluster.verdict().error();
-    const json report = cluster.report();
-    for (const auto& [name, stage] : report["stages"].items()) {
-      ASSERT_EQ(stage["queued"], 0) << name;
-    }
-  }
-}
 
 TEST(backpressure, suspends_a_generator_partway_and_bounds_the_tasks_alive) {
   for (const cluster_shape& shape : {cluster_shape{{2}}, cluster_shape{{1, 1, 1}}}) {

@@ -10,148 +10,12 @@
 namespace spillway::test {
 namespace {
 using namespace std::chrono_literals;
-using stage_model = random_graph::stage_model;
 using kind = stage_model::kind;
-
-// What a stage does depends on a task's id alone, so that the order of steps does not matter.
-std::size_t outputs_for(const stage_model& model, const std::string& id) {
-  return std::hash<std::string>()(id + model.name) % model.outputs;
-}
-bool goes_aside(std::size_t ordinal) { return ordinal % 3 == 2; }
-
-std::string joined(const std::vector<std::string>& ids) {
-  std::string text;
-  for (const std::string& id : ids) {
-    text.append(id).append(" ");
-  }
-  return text;
-}
-
-class modelled {
- public:
-  static inline const stage_traits traits{.outputs = {"side", "weights"},
-                                          .devices = {"gpu", "cpu"}};
-  explicit modelled(stage_model model) : model_(std::move(model)) {}
-
-  void finish(context& ctx) const {
-    if (model_.leads_after) {
-      ctx.emit("weights", task());
-    }
-  }
-
- protected:
-  void begin(const std::string& entry, context& ctx) {
-    (*model_.log)[model_.name].push_back(entry);
-    spend(model_.cost);
-    if (model_.follows && std::exchange(version_, ctx.version()) > ctx.version()) {
-      throw std::logic_error("a version went backwards");
-    }
-  }
-  static void emit(const task& input, std::size_t ordinal, context& ctx) {
-    task output = input.derive();
-    output.set_tensor("load", tensor(dtype::uint8, {static_cast<std::int64_t>(ordinal % 4) * 700}));
-    ctx.emit(goes_aside(ordinal) ? "side" : "", std::move(output));
-  }
-  void emit_all(const task& input, context& ctx) {
-    for (std::size_t ordinal = 0; ordinal < outputs_for(model_, input.id()); ++ordinal) {
-      emit(input, ordinal, ctx);
-    }
-    lead(input, ctx);
-  }
-  void take_all(const batch& inputs, context& ctx) {
-    for (const task& input : inputs) {
-      begin(input.id(), ctx);
-      emit_all(input, ctx);
-    }
-  }
-  /// After the input's other outputs, so as not to change their ordinals.
-  void lead(const task& input, context& ctx) {
-    if (model_.leads_after && ++steps_ > *model_.leads_after) {
-      ctx.emit("weights", input.derive());
-    }
-  }
-  [[nodiscard]] const stage_model& model() const { return model_; }
-
- private:
-  stage_model model_;
-  std::size_t steps_ = 0;
-  std::uint64_t version_ = 0;
-};
-
-struct source : modelled {
-  using modelled::modelled;
-  generator produce(context& ctx) const {
-    for (std::size_t ordinal = 0; ordinal < model().outputs; ++ordinal) {
-      spend(model().cost);
-      emit(task(), ordinal, ctx);
-      co_yield next_step{};
-    }
-  }
-};
-
-struct waiting_source : source {
-  using source::source;
-  static inline const stage_traits traits{.outputs = {"side", "weights"}, .only_waits = true};
-};
-
-struct plain : modelled {
-  using modelled::modelled;
-  void step(const task& input, context& ctx) {
-    begin(input.id(), ctx);
-    emit_all(input, ctx);
-  }
-};
-
-struct stateful : plain {
-  using plain::plain;
-  static task save() { return {}; }
-  static void restore(const task& /*state*/) {}
-};
-
-struct generating : modelled {
-  using modelled::modelled;
-  generator step(const task& input, context& ctx) {
-    begin(input.id(), ctx);
-    const std::uint64_t version = model().follows ? ctx.version() : 0;
-    for (std::size_t ordinal = 0; ordinal < outputs_for(model(), input.id()); ++ordinal) {
-      co_yield wait_until{ctx.elapsed() + 300us * (ordinal % 2)};
-      if (model().follows && ctx.version() != version) {
-        throw std::logic_error("the version changed within a task");
-      }
-      emit(input, ordinal, ctx);
-    }
-    lead(input, ctx);
-  }
-};
-
-struct batching : modelled {
-  using modelled::modelled;
-  void step(const batch& inputs, context& ctx) { take_all(inputs, ctx); }
-};
-
-struct replicated : modelled {
-  using modelled::modelled;
-  generator step(const batch& inputs, context& ctx) {
-    co_yield next_step{};
-    take_all(inputs, ctx);
-  }
-  static task save() { return {}; }
-  static void restore(const task& /*state*/) {}
-};
-
-struct gathering : modelled {
-  using modelled::modelled;
-  void step(const batch& parts, context& ctx) {
-    std::vector<std::string> ids;
-    std::ranges::transform(parts, std::back_inserter(ids), &task::id);
-    begin(joined(ids), ctx);
-    emit_all(parts.front(), ctx);
-  }
-};
 
 class builder {
  public:
-  builder(std::mt19937_64& random, deliveries& log) : random_(random), log_(log) {}
+  builder(std::mt19937_64& random, model_log& log, bool lossy)
+      : random_(random), log_(log), lossy_(lossy) {}
 
   std::vector<stage_model> models;
   pipeline stages;
@@ -175,7 +39,7 @@ class builder {
         models[leaders[stage] = below(stage)].leads_after = below(40);
       }
     }
-    for (const stage_model& model : models) {
+    for (stage_model& model : models) {
       refs_.push_back(add(model));
       configure(model, refs_.back());
     }
@@ -193,6 +57,8 @@ class builder {
     stage_model model{.name = "s" + std::to_string(models.size()),
                       .cost = std::array<duration, 4>{1us, 40us, 900us, 6ms}[below(4)],
                       .log = &log_};
+    model.saves = chance(2);
+    model.delay = std::array<duration, 3>{0ms, 2ms, 40ms}[below(3)];
     if (models.empty() || chance(6)) {
       model.is = kind::source;
       model.outputs = below(60);
@@ -200,6 +66,12 @@ class builder {
     }
     model.is = static_cast<kind>(1 + below(6));
     model.outputs = 3 + below(2);
+    const bool is_replicated = model.is == kind::replicated;
+    model.saves = model.saves || is_replicated;
+    model.keyed = !is_replicated && chance(4);
+    model.ordered = chance(3);
+    model.fails = !is_replicated && chance(4);
+    model.drops = lossy_ && !model.fails && model.is != kind::gathering && chance(5);
     for (std::size_t edges = chance(3) ? 2 : 1; edges > 0; --edges) {
       const std::size_t input = models.size() - 1 - below(std::min<std::size_t>(models.size(), 3));
       if (model.inputs.empty() || model.inputs.front().stage != input) {
@@ -216,25 +88,24 @@ class builder {
     return model;
   }
 
-  stage_ref add(const stage_model& model) {
-    switch (model.is) {
-      case kind::source:
-        return chance(2) ? stages.add<source>(model.name, model)
-                         : stages.add<waiting_source>(model.name, model);
-      case kind::generating:
-        return stages.add<generating>(model.name, model);
-      case kind::batching:
-        return stages.add<batching>(model.name, model).batch(1 + below(6));
-      case kind::stateful:
-        return stages.add<stateful>(model.name, model);
-      case kind::replicated:
-        return stages.add<replicated>(model.name, model).batch(1 + below(3)).replicas(1 + below(3));
-      case kind::gathering:
-        return stages.add<gathering>(model.name, model).gather(refs_[*model.gathers]);
-      case kind::plain:
-        break;
+  stage_ref add(stage_model& model) {
+    const std::size_t most = 1 + below(6);
+    const std::size_t least = model.is == kind::batching && chance(2) ? 1 + below(most) : 1;
+    const auto wait = chance(3) ? std::optional<duration>(10ms) : std::nullopt;
+    has_deadline_ = chance(5);
+    model.batch_least = wait || has_deadline_ || model.fails ? 1 : least;
+    stage_ref stage = add_modelled(stages, model);
+    if (model.is == kind::batching) {
+      stage.batch(least, most, wait);
+    } else if (model.is == kind::replicated) {
+      stage.batch(1 + below(3)).replicas(1 + below(3));
+    } else if (model.is == kind::gathering) {
+      stage.gather(refs_[*model.gathers]);
+    } else if (model.is == kind::deferring) {
+      stage.concurrency(most);
     }
-    return stages.add<plain>(model.name, model);
+    least_queue_ = least;
+    return stage;
   }
 
   void configure(const stage_model& model, stage_ref stage) {
@@ -248,16 +119,23 @@ class builder {
       stage.from(input.side ? refs_[input.stage].output("side") : models[input.stage].name);
     }
     if (chance(2)) {
-      stage.queue(1 + below(4));
+      stage.queue(least_queue_ + below(4));
     } else if (chance(2)) {
       stage.queue_bytes(500 + below(4000));
     }
     if (chance(3)) {
       stage.share(0.02 + 0.01 * static_cast<double>(below(10)));
     }
-    if (chance(5)) {
+    if (has_deadline_) {
       stage.deadline(5ms);
     }
+    if (model.keyed) {
+      stage.key("key");
+    }
+    if (model.fails) {
+      stage.on_failure("skip");
+    }
+    stage.ordered(model.ordered).when_full(model.drops ? "drop_oldest" : "wait");
     if (chance(12)) {
       stage.width(shape.gpus.empty() ? 2 : 0.5);
     }
@@ -265,13 +143,16 @@ class builder {
       stage.devices(chance(2) ? std::vector<std::string>{"gpu", "cpu"}
                               : std::vector<std::string>{"cpu"});
     }
-    if (model.is != kind::stateful && model.is != kind::replicated && chance(6)) {
+    if ((model.keyed || !(model.saves || model.ordered)) && chance(6)) {
       stage.instances(1 + below(3));
     }
   }
 
   std::mt19937_64& random_;
-  deliveries& log_;
+  model_log& log_;
+  bool lossy_;
+  bool has_deadline_ = false;
+  std::size_t least_queue_ = 1;
   std::vector<stage_ref> refs_;
 };
 
@@ -281,6 +162,9 @@ struct traced {
   /// By stage: the task that it received, or as a source emitted, from which this descends.
   std::map<std::size_t, std::string> ancestors;
   bool side = false;
+  std::uint64_t index = 0;
+  /// Its position, and each consumer and output ordinal since: what source order sorts by.
+  std::vector<std::size_t> path = {};
 };
 
 std::vector<std::vector<traced>> group_by(std::size_t origin, std::vector<traced> parts) {
@@ -302,41 +186,49 @@ std::vector<std::vector<traced>> group_by(std::size_t origin, std::vector<traced
 }
 
 /// The inputs of each of a stage's steps.
-std::vector<std::vector<traced>> steps_of(const stage_model& model,
+std::vector<std::vector<traced>> steps_of(std::size_t stage, const stage_model& model,
                                           const std::vector<std::vector<traced>>& emitted) {
   std::vector<traced> inputs;
   for (const stage_model::edge& edge : model.inputs) {
     std::ranges::copy_if(emitted[edge.stage], std::back_inserter(inputs),
                          [&](const traced& each) { return each.side == edge.side; });
   }
-  if (model.gathers) {
-    return group_by(*model.gathers, std::move(inputs));
+  for (traced& input : inputs) {
+    input.path.push_back(stage);
   }
   std::vector<std::vector<traced>> steps;
-  steps.reserve(inputs.size());
-  for (const traced& input : inputs) {
-    steps.push_back({input});
+  if (model.gathers) {
+    steps = group_by(*model.gathers, std::move(inputs));
+  } else {
+    std::ranges::transform(inputs, std::back_inserter(steps),
+                           [](const traced& input) { return std::vector{input}; });
   }
+  std::ranges::sort(steps, {}, [](const std::vector<traced>& step) {
+    return std::ranges::min(step, {}, &traced::path).path;
+  });
   return steps;
 }
 
 deliveries sorted(deliveries log) {
   for (auto& [name, entries] : log) {
-    std::ranges::sort(entries);
+    if (name.find(' ') == std::string::npos) {
+      std::ranges::sort(entries);
+    }
   }
   return log;
 }
 
 }  // namespace
 
-random_graph::random_graph(std::uint64_t seed) {
+random_graph::random_graph(std::uint64_t seed, bool lossy) {
   std::mt19937_64 random(seed);
   for (int attempt = 1;; ++attempt) {
-    builder graph(random, log_);
+    builder graph(random, log_, lossy);
     graph.build();
     try {
       plan_ = make_plan(graph.stages, graph.shape);
       models_ = std::move(graph.models);
+      stages_ = std::move(graph.stages);
       return;
     } catch (const pipeline_error&) {
       // Some gathers and widths are rightly refused.
@@ -347,33 +239,82 @@ random_graph::random_graph(std::uint64_t seed) {
   }
 }
 
-deliveries random_graph::observed() const { return sorted(log_); }
+void random_graph::lose_a_node() {
+  cluster_shape smaller = plan_.cluster;
+  smaller.cores.pop_back();
+  smaller.gpus.resize(std::min(smaller.gpus.size(), smaller.cores.size()));
+  try {
+    plan_ = make_plan(stages_, smaller);
+  } catch (const pipeline_error&) {  // NOLINT(bugprone-empty-catch): it keeps the node.
+  }
+}
 
-deliveries random_graph::expected() const {
-  deliveries log;
+deliveries random_graph::observed() const {
+  deliveries all = log_.at_least_once;
+  for (const auto& [instance, lists] : log_.exactly_once) {
+    for (const auto& [name, entries] : lists) {
+      all[name].insert(all[name].end(), entries.begin(), entries.end());
+    }
+  }
+  return sorted(std::move(all));
+}
+
+deliveries random_graph::without_repeats(deliveries lists) const {
+  for (auto& [name, entries] : lists) {
+    if (log_.at_least_once.contains(name)) {
+      const std::set different(entries.begin(), entries.end());
+      entries.assign(different.begin(), different.end());
+    }
+  }
+  return lists;
+}
+
+int random_graph::most_short_batches() const {
+  int most = 0;
+  for (const auto& [taker, count] : log_.short_batches) {
+    most = std::max(most, count);
+  }
+  return most;
+}
+
+random_graph::interpretation random_graph::expected() const {
+  interpretation result;
+  deliveries seen = observed();
   std::vector<std::vector<traced>> emitted(models_.size());
   for (std::size_t stage = 0; stage < models_.size(); ++stage) {
     const stage_model& model = models_[stage];
     for (std::size_t ordinal = 0; model.is == kind::source && ordinal < model.outputs; ++ordinal) {
       const std::string id = model.name + "." + std::to_string(ordinal);
-      emitted[stage].push_back({id, {{stage, id}}, goes_aside(ordinal)});
+      emitted[stage].push_back({id, {{stage, id}}, goes_aside(ordinal), ordinal, {ordinal}});
     }
-    for (const std::vector<traced>& inputs : steps_of(model, emitted)) {
+    for (const std::vector<traced>& inputs : steps_of(stage, model, emitted)) {
       std::vector<std::string> ids;
       traced parent = inputs.front();
       for (const traced& input : inputs) {
         ids.push_back(input.id);
         parent.ancestors.insert(input.ancestors.begin(), input.ancestors.end());
+        if (model.always_fails_on(parent.id)) {
+          result.skipped.insert(model.name + " " + input.id);
+        }
       }
-      log[model.name].push_back(model.gathers ? joined(ids) : parent.id);
+      const std::string list = model.list_for(parent.id, parent.index);
+      const bool is_dropped = model.drops && std::ranges::count(seen[list], parent.id) == 0;
+      result.dropped[model.name] += is_dropped ? 1 : 0;
+      if (is_dropped || model.always_fails_on(parent.id)) {
+        continue;
+      }
+      result.given[list].push_back(model.gathers ? joined(ids) : parent.id);
       parent.ancestors[stage] = parent.id;
-      for (std::size_t ordinal = 0; ordinal < outputs_for(model, parent.id); ++ordinal) {
-        emitted[stage].push_back({parent.id + "." + model.name + "." + std::to_string(ordinal),
-                                  parent.ancestors, goes_aside(ordinal)});
+      for (std::size_t ordinal = 0; ordinal < model.outputs_for(parent.id); ++ordinal) {
+        traced& output = emitted[stage].emplace_back(parent);
+        output.id += "." + model.name + "." + std::to_string(ordinal);
+        output.side = goes_aside(ordinal);
+        output.path.push_back(ordinal);
       }
     }
   }
-  return sorted(std::move(log));
+  result.given = sorted(std::move(result.given));
+  return result;
 }
 
 }  // namespace spillway::test

@@ -1,58 +1,50 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
-#include <optional>
 #include <spillway/pipeline.hpp>
-#include <string>
 #include <vector>
 
 #include "runtime/pipeline/planner.hpp"
+#include "tests/scheduling/stage_model.hpp"
 
 namespace spillway::test {
 
-/// What each stage was given, by name: the id of each task, or for a stage that gathers, the ids of
-/// each group joined by spaces.
-using deliveries = std::map<std::string, std::vector<std::string>>;
-
 /// A seeded pipeline of fan-outs, merges, filters, generators, batches, gathers, followers,
-/// replicas, wide steps and small queues, on a cluster of up to four nodes.
+/// replicas, keys, orders, timers, deferred and failing steps, wide steps and small queues, on a
+/// cluster of up to four nodes.
 class random_graph {
  public:
-  struct stage_model {
-    enum class kind { source, plain, generating, batching, stateful, gathering, replicated };
-    struct edge {
-      std::size_t stage;
-      /// From the output named "side".
-      bool side;
-    };
-
-    std::string name;
-    kind is = kind::plain;
-    duration cost{};
-    /// Each input gives fewer outputs than this; a source gives exactly this many.
-    std::size_t outputs = 0;
-    std::vector<edge> inputs;
-    std::optional<std::size_t> gathers;
-    /// It emits on "weights" after this many steps, or at its end.
-    std::optional<std::size_t> leads_after;
-    bool follows = false;
-    deliveries* log = nullptr;
-  };
-
-  explicit random_graph(std::uint64_t seed);
+  /// If `lossy`, some of its queues drop tasks.
+  random_graph(std::uint64_t seed, bool lossy);
   random_graph(const random_graph&) = delete;
   random_graph& operator=(const random_graph&) = delete;
 
   [[nodiscard]] const plan& planned() const { return plan_; }
-  /// What the stages have been given so far, sorted.
+  /// Plans it again without its last node, if it can run so.
+  void lose_a_node();
+
+  /// What the stages have been given so far. Lists that are in no promised order are sorted.
   [[nodiscard]] deliveries observed() const;
-  /// What a plain sequential interpreter gives them.
-  [[nodiscard]] deliveries expected() const;
+  /// The same, but for what stages that do not save have been given again, or so in another order.
+  [[nodiscard]] deliveries without_repeats(deliveries lists) const;
+
+  struct interpretation {
+    deliveries given;
+    /// Each as its stage and id.
+    std::multiset<std::string> skipped;
+    /// By stage: the tasks that were not observed there.
+    std::map<std::string, std::size_t> dropped;
+  };
+  /// What a plain sequential interpreter does, if it drops the tasks that the run did.
+  [[nodiscard]] interpretation expected() const;
+
+  /// The most batches below their least that one stage or key has had.
+  [[nodiscard]] int most_short_batches() const;
 
  private:
   std::vector<stage_model> models_;
-  deliveries log_;
+  model_log log_;
+  pipeline stages_;
   plan plan_;
 };
 

@@ -13,6 +13,8 @@ using namespace std::chrono_literals;
 
 /// The clock of the stint that is being executed.
 run_time stint_clock;
+/// What that stint has asked to happen later.
+std::vector<std::pair<run_time, std::function<void()>>> outside_events;
 
 /// The host's memory and calls, under the description of whichever device is wanted.
 const std::shared_ptr<gpu::open_device>& host(device_id posing_as = host_device_id) {
@@ -23,7 +25,10 @@ const std::shared_ptr<gpu::open_device>& host(device_id posing_as = host_device_
 
 class virtual_lane final : public lane_services {
  public:
+  explicit virtual_lane(std::shared_ptr<notice_box> notices) : notices_(std::move(notices)) {}
+
   [[nodiscard]] run_time now() const override { return stint_clock; }
+  [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return notices_; }
   void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override {
     for (std::size_t iteration = 0; iteration < count; ++iteration) {
       body(iteration);
@@ -34,12 +39,17 @@ class virtual_lane final : public lane_services {
   [[nodiscard]] const std::filesystem::path& run_folder() const override { return folder_; }
 
  private:
+  std::shared_ptr<notice_box> notices_;
   std::filesystem::path folder_;
 };
 
 }  // namespace
 
 void spend(duration time) { stint_clock += time; }
+
+void later(duration delay, std::function<void()> event) {
+  outside_events.emplace_back(stint_clock + delay, std::move(event));
+}
 
 cluster_shape with_gpus(std::vector<int> cores, int gpus_per_node) {
   const gpu::device card{.kind = gpu::device_kind::gpu,
@@ -48,17 +58,26 @@ cluster_shape with_gpus(std::vector<int> cores, int gpus_per_node) {
   return {cores, std::vector(cores.size(), std::vector(gpus_per_node, card))};
 }
 
-virtual_cluster::node_state::node_state(const plan& planned, int own_rank)
-    : rank(own_rank), flow(planned, rank), lanes(planned, rank, flow), remaining(lanes.lanes()) {
+virtual_cluster::node_state::node_state(const plan& planned, int own_rank,
+                                        const restore_point* restored)
+    : rank(own_rank),
+      flow(planned, rank, restored),
+      lanes(planned, rank, flow),
+      remaining(lanes.lanes()) {
   for (device_id device = 0; device < planned.cluster.devices(rank); ++device) {
     rules.push_back(make_policy(planned, rank, device));
   }
 }
 
-virtual_cluster::virtual_cluster(plan planned, std::uint64_t seed)
-    : plan_(std::move(planned)), random_(seed) {
+virtual_cluster::virtual_cluster(plan planned, std::uint64_t seed,
+                                 std::optional<restore_point> restored)
+    : plan_(std::move(planned)),
+      random_(seed),
+      restored_(std::move(restored)),
+      now_(restored_ ? restored_->time : run_time()) {
   for (int rank = 0; rank < plan_.nodes(); ++rank) {
-    node_state& node = *nodes_.emplace_back(std::make_unique<node_state>(plan_, rank));
+    node_state& node = *nodes_.emplace_back(
+        std::make_unique<node_state>(plan_, rank, restored_ ? &*restored_ : nullptr));
     node.under_review = true;
     at(now_, [this, &node] { review(node); });
   }
@@ -91,13 +110,24 @@ void virtual_cluster::settle(node_state& node, std::optional<lane_id> awake) {
       execute(node, lane);
     }
   }
-  for (auto& [peer, message] : node.flow.take_messages()) {
-    run_time& arrival = last_arrival_[{node.rank, peer}];
-    arrival = std::max<run_time>(
-        arrival, now_ + 20us + 1us * (random_() % (random_() % 50 == 0 ? 5000 : 200)));
-    at(arrival, [this, from = node.rank, &to = *nodes_[peer], sent = std::move(message)]() mutable {
-      to.flow.receive(from, std::move(sent), now_);
-      settle(to);
+  send_messages(node);
+  for (commit& whole : node.flow.take_commits()) {
+    at(now_ + 1us * (random_() % 3000), [this, &node, whole = std::move(whole)] {
+      if (on_commit) {
+        on_commit(whole);
+      }
+      node.flow.committed(whole.part, now_);
+      settle(node);
+    });
+  }
+  if (const run_time alarm = node.flow.alarm(); alarm < node.alarm_at) {
+    node.alarm_at = alarm;
+    at(std::max(alarm, now_), [this, &node, alarm] {
+      if (node.alarm_at == alarm) {
+        node.alarm_at = never;
+        node.flow.ring(now_);
+        settle(node);
+      }
     });
   }
   if (!std::exchange(node.under_review, true)) {
@@ -108,19 +138,49 @@ void virtual_cluster::settle(node_state& node, std::optional<lane_id> awake) {
   }
 }
 
+void virtual_cluster::send_messages(node_state& node) {
+  for (auto& [peer, message] : node.flow.take_messages()) {
+    run_time& arrival = last_arrival_[{node.rank, peer}];
+    arrival = std::max<run_time>(
+        arrival, now_ + 20us + 1us * (random_() % (random_() % 50 == 0 ? 5000 : 200)));
+    at(arrival, [this, from = node.rank, &to = *nodes_[peer], sent = std::move(message)]() mutable {
+      to.flow.receive(from, std::move(sent), now_);
+      settle(to);
+    });
+  }
+}
+
+void virtual_cluster::cut_link(int one, int other, run_time until) {
+  for (const auto& link : {std::pair(one, other), std::pair(other, one)}) {
+    last_arrival_[link] = std::max(last_arrival_[link], until);
+  }
+}
+
+void virtual_cluster::deliver_notices() {
+  for (const auto& node : nodes_) {
+    for (actor_notice& notice : node->notices->take()) {
+      node->flow.hear(std::move(notice), now_);
+      settle(*node);
+    }
+  }
+}
+
 // The steps are taken at once, and the lane then stays busy for as long as they claimed to take.
 void virtual_cluster::execute(node_state& node, lane_id lane) {
   stint& work = node.lanes.work(lane);
-  auto& instance = node.instances[{work.stage, work.device, work.instance}];
-  if (!instance) {
-    instance = std::make_unique<stage_instance>(
+  auto& runner = node.runners[{work.stage, work.device, work.instance}];
+  if (!runner) {
+    runner = std::make_unique<stage_runner>(
         plan_, work.stage, node.rank, 100 * work.device + work.instance, host(work.device),
-        *std::make_shared<node_memory>(plan_, node.rank));
+        *std::make_shared<node_memory>(plan_, node.rank), restored_ ? &*restored_ : nullptr);
   }
-  virtual_lane services;
+  virtual_lane services(node.notices);
   stint_clock = now_;
   spend(1us);
-  instance->execute(work, services);
+  runner->execute(work, services);
+  for (auto& [time, event] : std::exchange(outside_events, {})) {
+    at(time, std::move(event));
+  }
   work.recalled = true;  // Its results must not show before its time is up.
   node.remaining[lane] = stint_clock - now_;
   work.outcome.busy = node.remaining[lane];
@@ -171,10 +231,12 @@ bool virtual_cluster::complete_one() {
         latency += std::max(now_ - work.outcome.ended, 0ns);
       }
       work.outcome.ended = now_;
-      if (work.outcome.resume_at > now_) {
-        at(*work.outcome.resume_at, [this, &own = *node] { settle(own); });
-      }
       node->lanes.release(lane, now_);
+      if (const auto stage = node->lanes.waiting_stage(lane)) {
+        if (const run_time wake = node->flow.next_wake(*stage, now_); wake != never) {
+          at(wake, [this, &own = *node] { settle(own); });
+        }
+      }
       settle(*node, lane);
       return true;
     }
@@ -191,6 +253,7 @@ void virtual_cluster::run(run_time limit) {
     if (!complete_one()) {
       events_.extract(events_.begin()).mapped()();
     }
+    deliver_notices();
   }
 }
 

@@ -46,7 +46,7 @@ class wire : public ::testing::Test {
                                                        .sender = detail::lasting_name("tiles"),
                                                        .ordinal = 17,
                                                        .index = 3,
-                                                       .epoch = 5,
+
                                                        .due = 9ms}));
     return item;
   }
@@ -67,7 +67,7 @@ TEST_F(wire, a_task_keeps_its_identity) {
   EXPECT_EQ(got.id(), "photos.3.tiles.17");
   EXPECT_EQ(got.sender(), "tiles");
   EXPECT_EQ(got.index(), 3U);
-  EXPECT_EQ(task_access::lineage_of(got)->epoch, 5U);
+
   EXPECT_EQ(task_access::lineage_of(got)->due, 9ms);
   EXPECT_EQ(task_access::lineage_of(moved({})), nullptr);
 }
@@ -135,6 +135,46 @@ TEST_F(wire, a_flow_message_keeps_every_member) {
   EXPECT_THAT(got.drained, ElementsAre(1, 0));
 }
 
+TEST_F(wire, news_of_orders_and_epochs_keeps_every_member) {
+  const part_report report{1, 2, true, true, 3, 4, true, true, true, true, true};
+  const saved_instance instance{
+      "\"caf\xe9", task(json{{"sum", 5}}), {{"idle", 6ms}}, {emitted({})}};
+  const flow_message got = round_trip(flow_message{
+      .deliveries = {{.stage = 1, .parcels = {{.spans = {{1, 7, UINT64_MAX}}, .epoch = 8}}}},
+      .gaps = {{1, 9, 10}},
+      .hands = {{.stage = 1, .epoch = 11}},
+      .pauses = {{1, 12, {{0, 13, 14}}}},
+      .pleas = {{1, 15}},
+      .epoch_orders = {{1, 16, epoch_order::kind::abandon, 17, true}},
+      .part_reports = {report, {}},
+      .snapshots = {{.part = 1,
+                     .stages = {{1, true, 18, {instance, {"gone"}}, {{1, {19, task()}}}}},
+                     .skipped = {{1, "a.7", 7, "bad"}},
+                     .versions = {{{1, 1}, 20}}}}});
+  using ::testing::_;
+  using ::testing::FieldsAre;
+  using ::testing::Pair;
+  EXPECT_THAT(got.deliveries.at(0).parcels.at(0).spans, ElementsAre(FieldsAre(1, 7, UINT64_MAX)));
+  EXPECT_EQ(got.deliveries.at(0).parcels.at(0).epoch, 8U);
+  EXPECT_THAT(got.gaps, ElementsAre(FieldsAre(1, 9, 10)));
+  EXPECT_EQ(got.hands.at(0).epoch, 11U);
+  EXPECT_THAT(got.pauses, ElementsAre(FieldsAre(1, 12, ElementsAre(FieldsAre(0, 13, 14)))));
+  EXPECT_THAT(got.pleas, ElementsAre(FieldsAre(1, 15)));
+  EXPECT_THAT(got.epoch_orders,
+              ElementsAre(FieldsAre(1, 16, epoch_order::kind::abandon, 17, true)));
+  EXPECT_TRUE(got.part_reports == std::vector({report, {}}));
+  const part_snapshot& snapshot = got.snapshots.at(0);
+  EXPECT_THAT(snapshot.skipped, ElementsAre(FieldsAre(1, "a.7", 7, "bad")));
+  EXPECT_THAT(snapshot.versions, ElementsAre(Pair(Pair(1, 1), 20)));
+  const saved_stage& stage = snapshot.stages.at(0);
+  EXPECT_TRUE(stage.finished && stage.position == 18 && stage.published.at(1).version == 19);
+  const saved_instance& kept = stage.instances.at(0);
+  EXPECT_TRUE(kept.name == instance.name && kept.timers == instance.timers);
+  EXPECT_EQ(kept.state.value_or(task()).field("sum"), 5);
+  EXPECT_EQ(kept.waiting.at(0).id(), "photos.3.tiles.17");
+  EXPECT_TRUE(stage.instances.at(1).is_gone());
+}
+
 TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_NO_THROW(round_trip(node_ready{}));
   EXPECT_NO_THROW(round_trip(drain_run{}));
@@ -153,6 +193,7 @@ TEST_F(wire, control_messages_keep_every_member) {
                              .retried = 14,
                              .emitted = 3,
                              .spilled = 4,
+                             .dropped = 17,
                              .late = 5,
                              .queued = 6,
                              .busy = 7ns,
@@ -175,7 +216,7 @@ TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_TRUE(got.last);
   EXPECT_THAT(got.progress,
               FieldsAre(_, never, 11s, 16.5, true, true, 12, 13, ElementsAre("room", "")));
-  EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 0, 5, 6, 7ns, 8ns, 15ns, 9ns,
+  EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 17, 5, 6, 7ns, 8ns, 15ns, 9ns,
                                                    FieldsAre(ElementsAre(0, 10))));
 }
 

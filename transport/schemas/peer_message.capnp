@@ -53,13 +53,12 @@ struct GpuPassage {
 }
 
 struct Task {
-  id @0 :Text;  # Empty for a task that was never emitted, which has none of the next four.
+  id @0 :Text;  # Empty for a task that was never emitted, which has none of the next three.
   sender @1 :UInt32;
   index @2 :UInt64;
-  epoch @3 :UInt64;
-  due @4 :Int64;
-  fields @5 :Data;  # MessagePack.
-  tensors @6 :List(Tensor);
+  due @3 :Int64;
+  fields @4 :Data;  # MessagePack.
+  tensors @5 :List(Tensor);
 }
 
 struct GroupMark {
@@ -68,10 +67,18 @@ struct GroupMark {
   token @2 :UInt64;
 }
 
+struct OrderSpan {
+  orderer @0 :UInt32;
+  from @1 :UInt64;
+  to @2 :UInt64;
+}
+
 struct Parcel {
   item @0 :Task;
   bytes @1 :UInt64;
   marks @2 :List(GroupMark);
+  spans @3 :List(OrderSpan);
+  epoch @4 :UInt64;
 }
 
 struct Publication {
@@ -111,6 +118,7 @@ struct Hand {
   parcels @2 :List(Parcel);
   leaders @3 :List(VersionedTask);
   last @4 :Bool;
+  epoch @5 :UInt64;
 }
 
 struct RoundsPlayed {
@@ -127,6 +135,92 @@ struct CollectivePiece {
   call @4 :Text;
 }
 
+struct OrderFront {
+  source @0 :UInt32;
+  index @1 :UInt64;
+  joint @2 :UInt64;
+}
+
+struct OrderPause {
+  orderer @0 :UInt32;
+  number @1 :UInt64;
+  fronts @2 :List(OrderFront);
+}
+
+struct OrderPlea {
+  orderer @0 :UInt32;
+  pause @1 :UInt64;
+}
+
+struct EpochOrder {
+  part @0 :UInt32;
+  epoch @1 :UInt64;
+  what @2 :UInt8;
+  room @3 :UInt64;
+  last @4 :Bool;
+}
+
+struct PartReport {
+  part @0 :UInt32;
+  epoch @1 :UInt64;
+  stirred @2 :Bool;
+  finished @3 :Bool;
+  knowsRoom @4 :Bool;
+  room @5 :UInt64;
+  quiet @6 :Bool;
+  balance @7 :UInt64;
+  spoilt @8 :Bool;
+  active @9 :Bool;
+  awaitsOutside @10 :Bool;
+  obstructed @11 :Bool;
+  sourcePaused @12 :Bool;
+}
+
+struct Timer {
+  name @0 :Text;
+  due @1 :Int64;
+}
+
+struct SavedInstance {
+  name @0 :Text;
+  state @1 :Task;  # May be null.
+  timers @2 :List(Timer);
+  waiting @3 :List(Task);
+}
+
+struct SavedOutput {
+  output @0 :UInt32;
+  latest @1 :VersionedTask;
+}
+
+struct SavedStage {
+  stage @0 :UInt32;
+  finished @1 :Bool;
+  position @2 :UInt64;
+  instances @3 :List(SavedInstance);
+  published @4 :List(SavedOutput);
+}
+
+struct SkippedTask {
+  stage @0 :UInt32;
+  id @1 :Text;
+  index @2 :UInt64;
+  cause @3 :Text;
+}
+
+struct VersionMark {
+  stage @0 :UInt32;
+  output @1 :UInt32;
+  version @2 :UInt64;
+}
+
+struct PartSnapshot {
+  part @0 :UInt32;
+  stages @1 :List(SavedStage);
+  skipped @2 :List(SkippedTask);
+  versions @3 :List(VersionMark);
+}
+
 struct FlowMessage {
   publications @0 :List(Publication);
   receipts @1 :List(PublicationReceipt);
@@ -136,6 +230,12 @@ struct FlowMessage {
   drained @5 :List(UInt32);
   hands @6 :List(Hand);
   roundsPlayed @7 :List(RoundsPlayed);
+  gaps @8 :List(OrderSpan);
+  pauses @9 :List(OrderPause);
+  pleas @10 :List(OrderPlea);
+  epochOrders @11 :List(EpochOrder);
+  partReports @12 :List(PartReport);
+  snapshots @13 :List(PartSnapshot);
 }
 
 struct StageProgress {
@@ -151,6 +251,7 @@ struct StageProgress {
   latency @9 :List(UInt64);
   overflowed @10 :Int64;
   retried @11 :UInt64;
+  dropped @12 :UInt64;
 }
 
 struct NodeProgress {

@@ -1,0 +1,51 @@
+#include "runtime/execution/completion_state.hpp"
+
+#include <utility>
+
+namespace spillway {
+namespace detail {
+
+completion completion_state::make(actor_notice blank, receiver deliver) {
+  return completion(std::make_shared<completion_state>(std::move(blank), std::move(deliver)));
+}
+
+completion_state::~completion_state() {
+  if (notice_) {
+    end("it deferred the step, and let the completion go without calling complete() or fail()");
+  }
+}
+
+void completion_state::emit(std::string_view output_name, task output) {
+  const std::scoped_lock lock(mutex_);
+  if (notice_) {
+    notice_->outputs.emplace_back(output_name, std::move(output));
+  }
+}
+
+void completion_state::end(std::optional<std::string> failure) {
+  std::unique_lock lock(mutex_);
+  if (std::optional<actor_notice> notice = std::exchange(notice_, std::nullopt)) {
+    lock.unlock();
+    notice->failure = std::move(failure);
+    deliver_(*std::move(notice));
+  }
+}
+
+}  // namespace detail
+
+void completion::emit(task output) const { emit({}, std::move(output)); }
+
+void completion::emit(std::string_view output_name, task output) const {
+  state_->emit(output_name, std::move(output));
+}
+
+void completion::complete() const { state_->end(std::nullopt); }
+
+void completion::complete(task output) const {
+  emit(std::move(output));
+  complete();
+}
+
+void completion::fail(std::string cause) const { state_->end(std::move(cause)); }
+
+}  // namespace spillway

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <spillway/completion.hpp>
+
+#include "runtime/flow/actor_cell.hpp"
+
+namespace spillway::detail {
+
+/// What the copies of one completion share.
+class completion_state {
+ public:
+  using receiver = std::function<void(actor_notice)>;
+
+  /// `deliver` is called once, from any thread, with `blank` filled in.
+  static completion make(actor_notice blank, receiver deliver);
+
+  completion_state(actor_notice blank, receiver deliver)
+      : notice_(std::move(blank)), deliver_(std::move(deliver)) {}
+  completion_state(const completion_state&) = delete;
+  completion_state& operator=(const completion_state&) = delete;
+  ~completion_state();
+
+  void emit(std::string_view output_name, task output);
+  void end(std::optional<std::string> failure);
+
+ private:
+  std::mutex mutex_;
+  /// Until it is delivered.
+  std::optional<actor_notice> notice_;
+  receiver deliver_;
+};
+
+}  // namespace spillway::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <spillway/context.hpp>
+#include <string>
+#include <vector>
+
+#include "gpu/open_device.hpp"
+#include "runtime/data/time.hpp"
+
+namespace spillway {
+
+class notice_box;
+
+/// What a lane does for the step that it is running.
+class lane_services {
+ public:
+  virtual ~lane_services() = default;
+  [[nodiscard]] virtual run_time now() const = 0;
+  virtual void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) = 0;
+  /// The calling thread has entered it.
+  [[nodiscard]] virtual gpu::stream& stream() const = 0;
+  /// The step begins or ceases to wait for other replicas. Its thread is not one that can be
+  /// parked.
+  virtual void await_replicas(bool /*waiting*/) {}
+  /// As `context::gpus`.
+  [[nodiscard]] virtual std::vector<held_gpu> gpus() const { return {}; }
+  [[nodiscard]] virtual std::shared_ptr<notice_box> notices() const = 0;
+  virtual void notify(const std::string& line) = 0;
+  [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,173 @@
+#include "runtime/execution/stage_actor.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+
+#include "runtime/data/device_tensor.hpp"
+#include "runtime/execution/completion_state.hpp"
+#include "runtime/execution/notice_box.hpp"
+#include "runtime/execution/stage_runner.hpp"
+#include "runtime/flow/key_name.hpp"
+#include "runtime/memory/tenant.hpp"
+
+namespace spillway {
+
+stage_actor::stage_actor(actor_address address) : address_(std::move(address)) {}
+
+stage_actor::~stage_actor() = default;
+
+actor_standing stage_actor::standing() const {
+  actor_standing now{
+      .alive = stage_ != nullptr, .retiring = retiring_, .deferred = deferred_tasks_};
+  for (const auto& [name, due] : timers_) {
+    now.timer_at = std::min(now.timer_at, due);
+  }
+  if (!frame_) {
+    return now;
+  }
+  now.resume_at = frame_->resume_at;
+  if (runner_->planned_.ordered_by.empty() || !frame_->set_aside.empty()) {
+    return now;
+  }
+  for (std::size_t position = 0; position < frame_->inputs.size(); ++position) {
+    const std::uint64_t index = frame_->inputs.tasks[position].index();
+    now.index = std::min(now.index.value_or(index), index);
+    for (const order_span& span : frame_->inputs.records[position].spans) {
+      now.joints.push_back(span.from);
+    }
+  }
+  return now;
+}
+
+void stage_actor::emit(task output) { emit({}, std::move(output)); }
+
+void stage_actor::emit(std::string_view output_name, task output) {
+  if (!frame_ || frame_->call == stage_call::save) {
+    throw std::logic_error("nothing can be emitted from save(), or between calls");
+  }
+  runner_->emit(output_name, std::move(output));
+}
+
+completion stage_actor::defer() {
+  if (!frame_ || frame_->call != stage_call::step || frame_->deferral != 0) {
+    throw std::logic_error("defer() is for a step, and only once in each");
+  }
+  if (runner_->planned_.replicated) {
+    throw std::logic_error("a replica cannot defer(), since replicas complete each round together");
+  }
+  frame_->deferral = runner_->next_deferral_++;
+  return detail::completion_state::make(
+      {address_, frame_->deferral},
+      [box = runner_->lane_->notices()](actor_notice notice) { box->post(std::move(notice)); });
+}
+
+std::function<void()> stage_actor::waker() {
+  return [box = runner_->lane_->notices(), address = address_] { box->post({address}); };
+}
+
+void stage_actor::set_timer(std::chrono::nanoseconds delay, std::string_view name) {
+  if (!runner_->planned_.kind.has_timers) {
+    throw std::logic_error("it set a timer, but has no on_timer()");
+  }
+  const run_time now = elapsed();
+  timers_.insert_or_assign(std::string(name),
+                           now + std::clamp(delay, duration(1), never - now - duration(1)));
+}
+
+void stage_actor::cancel_timer(std::string_view name) { timers_.erase(std::string(name)); }
+
+const json& stage_actor::key() const {
+  if (!key_) {
+    key_ =
+        std::make_unique<json>(address_.key_name.empty() ? json() : key_named(address_.key_name));
+  }
+  return *key_;
+}
+
+void stage_actor::retire() {
+  if (!runner_->planned_.key) {
+    throw std::logic_error("retire() is for a stage that has a `key`");
+  }
+  retiring_ = true;
+}
+
+const versioned_task& stage_actor::followed(std::string_view leader) const {
+  const auto& follows = runner_->planned_.follows;
+  const auto found = leader.empty() && follows.size() == 1
+                         ? follows.begin()
+                         : std::ranges::find(follows, leader, &followed_output::name);
+  if (found == follows.end()) {
+    std::vector<std::string_view> names;
+    std::ranges::transform(follows, std::back_inserter(names), &followed_output::name);
+    throw std::invalid_argument(
+        follows.empty() ? "it asked for a leader's latest task, but it has no `follows`"
+                        : fmt::format(R"(it asked for the latest of "{}", but it follows "{}")",
+                                      leader, fmt::join(names, R"(" and ")")));
+  }
+  if (frame_->call == stage_call::start || frame_->call == stage_call::save) {
+    throw std::logic_error(
+        "a leader's latest task is not available in start(), save() or restore()");
+  }
+  return frame_->leaders[found - follows.begin()];
+}
+
+task stage_actor::latest(std::string_view leader) const { return followed(leader).value; }
+
+std::uint64_t stage_actor::version(std::string_view leader) const {
+  return followed(leader).version;
+}
+
+int stage_actor::width() const { return runner_->width_; }
+
+void stage_actor::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
+  runner_->lane_->stream().finish();  // Helpers cannot wait for it before they read a tensor.
+  runner_->lane_->parallel_for(count, [&](std::size_t iteration) {
+    const tenant::scope as_tenant(*runner_->memory_);
+    body(iteration);
+  });
+}
+
+bool stage_actor::on_gpu() const {
+  return runner_->device_->description().kind == gpu::device_kind::gpu;
+}
+
+void* stage_actor::stream() const { return runner_->lane_->stream().handle(); }
+std::vector<held_gpu> stage_actor::gpus() const { return runner_->lane_->gpus(); }
+int stage_actor::sm_count() const { return runner_->lane_->stream().sm_count(); }
+void stage_actor::pace() { runner_->lane_->stream().pace(); }
+
+tensor stage_actor::allocate(dtype type, const std::vector<std::int64_t>& shape) {
+  return detail::allocate_for(*runner_->memory_, type, shape);
+}
+
+tensor stage_actor::to_device(const tensor& source) {
+  return detail::place_for(*runner_->memory_, source);
+}
+
+int stage_actor::replica() const { return runner_->link_.replica(); }
+int stage_actor::replicas() const { return static_cast<int>(runner_->planned_.replicas); }
+void stage_actor::all_reduce(tensor& values) { runner_->link_.all_reduce(values, *this); }
+tensor stage_actor::all_gather(const tensor& part) {
+  return runner_->link_.all_gather(part, *this);
+}
+void stage_actor::broadcast(tensor& values, int root) {
+  runner_->link_.broadcast(values, root, *this);
+}
+
+std::chrono::nanoseconds stage_actor::elapsed() const { return runner_->lane_->now(); }
+int stage_actor::node() const { return runner_->plan_.cluster.launch_rank(runner_->rank_); }
+
+std::filesystem::path stage_actor::output_path(const std::filesystem::path& relative) const {
+  std::filesystem::path path = runner_->lane_->run_folder() / relative;
+  std::filesystem::create_directories(path.parent_path());
+  return path;
+}
+
+void stage_actor::log(std::string_view line) {
+  runner_->lane_->notify(fmt::format("{}: {}", runner_->planned_.name, line));
+}
+
+}  // namespace spillway

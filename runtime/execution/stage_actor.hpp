@@ -1,0 +1,117 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <spillway/detail/stage_type.hpp>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/execution/generator_access.hpp"
+#include "runtime/execution/step_inputs.hpp"
+#include "runtime/flow/actor_cell.hpp"
+
+namespace spillway {
+
+class stage_runner;
+
+/// A call of a stage, from its first step to its last.
+struct call_frame {
+  /// Never `resume` or `collect`.
+  stage_call call = stage_call::start;
+  /// The stage has been called, and what is left is in `work`.
+  bool made = false;
+  /// Some of what it did has left the instance.
+  bool seen = false;
+  step_inputs inputs;
+  /// Left for later steps, because a batch was too large or failed.
+  std::deque<std::pair<task, input_record>> set_aside;
+  std::vector<versioned_task> leaders;
+  std::uint64_t epoch = 0;
+  std::string timer;
+  /// Not zero once it has called `defer`.
+  std::uint64_t deferral = 0;
+  /// The end of a deferred step, which takes the place of the call.
+  std::optional<actor_notice> collected;
+  run_time resume_at{};
+  /// Last, so that it goes before what it refers to.
+  generator work;
+
+  [[nodiscard]] bool is_suspended() const {
+    return static_cast<bool>(detail::generator_access::coroutine_of(work));
+  }
+};
+
+/// One instance of a user's stage, and the context that it sees. It is small, since there may be
+/// one for each key: whatever runs it lends it the rest.
+class stage_actor final : public context {
+ public:
+  explicit stage_actor(actor_address address);
+  stage_actor(const stage_actor&) = delete;
+  stage_actor& operator=(const stage_actor&) = delete;
+  ~stage_actor() override;
+
+  void emit(task output) override;
+  void emit(std::string_view output_name, task output) override;
+  [[nodiscard]] completion defer() override;
+  [[nodiscard]] std::function<void()> waker() override;
+  void set_timer(std::chrono::nanoseconds delay, std::string_view name) override;
+  void cancel_timer(std::string_view name) override;
+  [[nodiscard]] const json& key() const override;
+  void retire() override;
+  [[nodiscard]] bool is_restoring() const override { return restoring_; }
+
+  [[nodiscard]] task latest(std::string_view leader) const override;
+  [[nodiscard]] std::uint64_t version(std::string_view leader) const override;
+  [[nodiscard]] int width() const override;
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
+  [[nodiscard]] bool on_gpu() const override;
+  [[nodiscard]] void* stream() const override;
+  [[nodiscard]] std::vector<held_gpu> gpus() const override;
+  [[nodiscard]] int sm_count() const override;
+  void pace() override;
+
+  [[nodiscard]] tensor allocate(dtype type, const std::vector<std::int64_t>& shape) override;
+  [[nodiscard]] tensor to_device(const tensor& source) override;
+
+  [[nodiscard]] int replica() const override;
+  [[nodiscard]] int replicas() const override;
+  void all_reduce(tensor& values) override;
+  [[nodiscard]] tensor all_gather(const tensor& part) override;
+  void broadcast(tensor& values, int root) override;
+
+  [[nodiscard]] std::chrono::nanoseconds elapsed() const override;
+  [[nodiscard]] int node() const override;
+  [[nodiscard]] std::filesystem::path output_path(
+      const std::filesystem::path& relative) const override;
+  void log(std::string_view line) override;
+
+ private:
+  friend class stage_runner;
+
+  struct deferred_step {
+    step_inputs inputs;
+    std::vector<versioned_task> leaders;
+  };
+
+  [[nodiscard]] const versioned_task& followed(std::string_view leader) const;
+  [[nodiscard]] actor_standing standing() const;
+
+  actor_address address_;
+  /// The one that has its turn.
+  stage_runner* runner_ = nullptr;
+  mutable std::unique_ptr<json> key_;
+  std::map<std::string, run_time> timers_;
+  std::unordered_map<std::uint64_t, deferred_step> deferred_;
+  std::size_t deferred_tasks_ = 0;
+  bool restoring_ = false;
+  bool retiring_ = false;
+  /// Null until it has started, and once a key's instance has finished.
+  std::unique_ptr<detail::any_stage> stage_;
+  /// Last, so that they go before the stage. Null between calls.
+  std::unique_ptr<call_frame> frame_;
+  /// A source's `produce`, while it is saved.
+  std::unique_ptr<call_frame> interrupted_;
+};
+
+}  // namespace spillway

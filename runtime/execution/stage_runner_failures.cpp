@@ -1,0 +1,148 @@
+// The part of stage_runner that answers a step that throws.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/execution/stage_runner.hpp"
+#include "runtime/host/limits.hpp"
+#include "runtime/memory/tenant.hpp"
+
+namespace spillway {
+
+// Leaves the frame with its step taken, with another try to come, or to be skipped.
+void stage_runner::try_step(stint::ending& outcome) {
+  const call_frame& frame = *actor_->frame_;
+  // While nothing of it has been seen. Replicas must all make the same calls.
+  const bool repeatable = (frame.call == stage_call::start || frame.call == stage_call::step) &&
+                          !frame.seen && planned_.replicas == 1;
+  memory_->set_repeatable(repeatable);
+  for (;;) {
+    try {
+      step();
+      return;
+    } catch (const crowded_out&) {
+      if (!repeatable) {
+        throw;
+      }
+      outcome.retried += frame.inputs.size();
+      abandon_try();
+      memory_->give_way();
+    } catch (const out_of_memory& error) {
+      if (!repeatable || !can_halve()) {
+        answer_failure(error.what(), false, outcome);
+        return;
+      }
+      outcome.retried += frame.inputs.size();
+      abandon_try();
+      batch_limit_.overflowed(frame.inputs.size());
+      keep_first(batch_limit_.tasks());
+    } catch (const instance_lost&) {
+      throw;
+    } catch (const gpu::device_error& error) {
+      if (error.sticky) {
+        throw;
+      }
+      answer_failure(error.what(), true, outcome);
+      return;
+    } catch (const std::exception& error) {
+      answer_failure(explain(error), true, outcome);
+      return;
+    } catch (...) {
+      answer_failure("it threw something that is not a std::exception", true, outcome);
+      return;
+    }
+  }
+}
+
+void stage_runner::abandon_try() {
+  call_frame& frame = *actor_->frame_;
+  lane_->stream().finish();
+  frame.work = {};
+  frame.made = false;
+  frame.deferral = 0;
+  frame.resume_at = {};
+  emitted_.clear();
+  for (input_record& input : frame.inputs.records) {
+    input.outputs_sent = std::max(input.outputs_sent, input.outputs);
+    input.outputs = 0;
+  }
+  if (frame.call == stage_call::start) {
+    actor_->stage_.reset();
+  }
+}
+
+bool stage_runner::can_halve() const {
+  return !planned_.gather && actor_->frame_->inputs.size() > planned_.batch_least;
+}
+
+// Where batches have a least size, the rest must wait for others to join it.
+void stage_runner::keep_first(std::size_t kept) {
+  call_frame& frame = *actor_->frame_;
+  while (frame.inputs.size() > kept) {
+    if (planned_.batch_least > 1 && !planned_.replicated) {
+      returned_.push_back(router_.give_back_last(frame.inputs));
+    } else {
+      frame.set_aside.push_front(frame.inputs.take_last());
+    }
+  }
+}
+
+void stage_runner::answer_failure(const std::string& cause, bool may_split,
+                                  stint::ending& outcome) {
+  call_frame& frame = *actor_->frame_;
+  step_inputs& inputs = frame.inputs;
+  if (frame.call != stage_call::step || planned_.replicated) {
+    throw;
+  }
+  const bool has_tries = inputs.records.front().failed_tries < planned_.retries;
+  const bool is_tried_whole = planned_.gather || (planned_.batch_least > 1 && has_tries);
+  const bool splits = may_split && inputs.size() > 1 && !is_tried_whole &&
+                      std::ranges::all_of(inputs.records, [](const input_record& input) {
+                        return input.outputs == 0 && input.outputs_sent == 0;
+                      });
+  if (!splits && !has_tries && !planned_.skips_failures) {
+    throw;
+  }
+  abandon_try();
+  memory_->end_step();
+  if (!splits && !has_tries) {
+    frame.made = true;
+    skipped_for_ = cause;
+    return;
+  }
+  outcome.retried += inputs.size();
+  for (input_record& input : inputs.records) {
+    input.failed_tries += splits ? 0 : 1;
+    input.runs_alone = input.runs_alone || splits;
+  }
+  // Only a try of its own can show which task is to blame.
+  while (splits && inputs.size() > 1) {
+    frame.set_aside.push_front(inputs.take_last());
+  }
+}
+
+std::string stage_runner::describe_failure(std::string_view cause) const {
+  std::string where = "before its step";
+  if (const call_frame* frame = actor_ != nullptr ? actor_->frame_.get() : nullptr) {
+    const batch& inputs = frame->inputs.tasks;
+    if (inputs.empty()) {
+      where = fmt::format("in {}(){}", call_name(frame->call),
+                          actor_->restoring_ ? " or restore()" : "");
+    } else if (inputs.size() == 1) {
+      where = fmt::format("on task {}", inputs.front().id());
+    } else {
+      where = fmt::format("on {} tasks from {} on", inputs.size(), inputs.front().id());
+    }
+    if (inputs.empty() && planned_.key) {
+      where +=
+          fmt::format(" for the key {}{}", cell_->name, cell_->name.starts_with('"') ? "\"" : "");
+    }
+  }
+  return fmt::format(R"(stage "{}" failed {}{}: {})", planned_.name, where,
+                     plan_.nodes() > 1 || !plan_.cluster.launch_ranks.empty()
+                         ? fmt::format(" (node {})", plan_.cluster.launch_rank(rank_))
+                         : "",
+                     cause);
+}
+
+}  // namespace spillway

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "runtime/recovery/checkpoint.hpp"
+
+namespace spillway {
+
+class stage_actor;
+
+enum class stage_call { start, produce, step, resume, collect, timer, finish, save };
+
+/// Where to find an instance on its node.
+struct actor_address {
+  stage_id stage = 0;
+  device_id device = host_device_id;
+  /// Among the stage's instances on that device, if it has no key.
+  std::size_t instance = 0;
+  std::string key_name = {};
+};
+
+/// Word for an instance from outside its calls: a deferred step has ended, or its waker was called.
+struct actor_notice {
+  actor_address to;
+  /// Zero for a waker.
+  std::uint64_t deferral = 0;
+  /// Each with the name of its output.
+  std::vector<std::pair<std::string, task>> outputs = {};
+  std::optional<std::string> failure = {};
+};
+
+/// How an instance stood after its last call.
+struct actor_standing {
+  /// It has started, or has state to be restored, and has not finished.
+  bool alive = false;
+  bool retiring = false;
+  /// Set while it has a call to go on with, at this time or later.
+  std::optional<run_time> resume_at;
+  run_time timer_at = never;
+  /// The tasks that it holds unfinished.
+  std::size_t deferred = 0;
+  /// While a step that leads to an ordered stage is suspended: its input's index, and where what it
+  /// will yet emit begins in each order.
+  std::optional<std::uint64_t> index;
+  std::vector<std::uint64_t> joints;
+};
+
+/// The flow's record of one instance.
+struct actor_cell {
+  /// As `saved_instance::name`.
+  std::string name;
+
+  // These two belong to the lane while it has the instance's turn.
+  std::shared_ptr<stage_actor> actor;
+  /// What it is to be restored from.
+  std::unique_ptr<saved_instance> saved;
+
+  actor_standing standing;
+  bool busy = false;
+  /// Its waker has been called since it last waited.
+  bool woken = false;
+  std::vector<actor_notice> completed;
+  /// The epoch of a call under way that no task accounts for.
+  std::optional<std::uint64_t> call_epoch;
+
+  [[nodiscard]] run_time resumes_at() const {
+    return !standing.resume_at ? never : woken ? run_time() : *standing.resume_at;
+  }
+
+  void hear(actor_notice notice) {
+    if (notice.deferral == 0) {
+      woken = true;
+    } else {
+      completed.push_back(std::move(notice));
+    }
+  }
+};
+
+}  // namespace spillway

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <optional>
+#include <spillway/task.hpp>
+#include <string>
+
+namespace spillway {
+
+/// Text that is equal for equal values of a key, such as 1 and 1.0, and never empty. Nothing if the
+/// task has no such field, or it is null.
+std::optional<std::string> key_name(const task& of, const std::string& field);
+
+json key_named(const std::string& name);
+
+}  // namespace spillway

@@ -1,0 +1,295 @@
+#include "runtime/flow/key_table.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/flow/batch_rule.hpp"
+
+namespace spillway {
+namespace {
+
+std::size_t awaits_outside(const actor_cell& cell) {
+  return cell.standing.resume_at || cell.standing.deferred > 0 ? 1 : 0;
+}
+
+template <class Schedule>
+void reschedule(Schedule& schedule, std::string_view name, run_time& kept, run_time wanted) {
+  if (kept == wanted) {
+    return;
+  }
+  schedule.erase({kept, name});
+  kept = wanted;
+  if (wanted != never) {
+    schedule.emplace(wanted, name);
+  }
+}
+
+template <class Schedule>
+run_time first_of(const Schedule& schedule) {
+  return schedule.empty() ? never : schedule.begin()->first;
+}
+
+template <class Cell>
+void sort_by_name(std::vector<Cell*>& cells) {
+  std::ranges::sort(cells, {}, &Cell::name);
+}
+
+}  // namespace
+
+key_table::cell& key_table::find_or_add(const std::string& name) {
+  auto found = cells_.find(name);
+  if (found == cells_.end()) {
+    auto added = std::make_unique<cell>();
+    added->name = name;
+    const std::string_view lasting = added->name;
+    found = cells_.emplace(lasting, std::move(added)).first;
+  } else if (!ended_.empty()) {
+    ended_.erase(found->second.get());
+  }
+  return *found->second;
+}
+
+void key_table::restore(saved_instance saved) {
+  cell& restored = find_or_add(saved.name);
+  restored.stored = true;
+  if (saved.state) {
+    restored.standing.alive = true;
+    for (const auto& [name, due] : saved.timers) {
+      restored.standing.timer_at = std::min(restored.standing.timer_at, due);
+    }
+    saved.waiting.clear();
+    restored.saved = std::make_unique<saved_instance>(std::move(saved));
+    consider(restored, {});
+  }
+}
+
+void key_table::count(const task_queue::entry& letter, int sign) {
+  const auto add = [&](queue_size& total) {
+    total.tasks += sign;
+    total.bytes += sign * letter.content.bytes;
+  };
+  add(waiting_);
+  if (letter.from == task_queue::made_here) {
+    add(made_here_);
+  }
+}
+
+key_table::cell& key_table::post(const std::string& name, task_queue::entry letter, run_time now) {
+  cell& addressee = find_or_add(name);
+  count(letter, +1);
+  addressee.mail.push_back(std::move(letter));
+  note_change(addressee);
+  consider(addressee, now);
+  return addressee;
+}
+
+task_queue::entry key_table::take_letter(cell& from) {
+  task_queue::entry taken = std::move(from.mail.front());
+  from.mail.pop_front();
+  count(taken, -1);
+  return taken;
+}
+
+void key_table::put_back(cell& to, parcel returned) {
+  to.mail.push_front({std::move(returned), task_queue::staying});
+  count(to.mail.front(), +1);
+}
+
+std::vector<task_queue::entry> key_table::take_oldest(std::string_view name, run_time now) {
+  const auto has_mail = [](const cell* each) { return !each->mail.empty(); };
+  cell* loser = nullptr;
+  if (const auto own = cells_.find(name); own != cells_.end() && has_mail(own->second.get())) {
+    loser = own->second.get();
+  } else if (const auto other = std::ranges::find_if(line_, has_mail); other != line_.end()) {
+    loser = *other;
+    line_.erase(other);
+    loser->lined = false;
+  }
+  std::vector<task_queue::entry> taken;
+  if (loser != nullptr) {
+    for (std::size_t left = loser->mail.front().content.together; left > 0; --left) {
+      taken.push_back(take_letter(*loser));
+    }
+    note_change(*loser);
+    consider(*loser, now);
+  }
+  return taken;
+}
+
+void key_table::hear(actor_notice notice, run_time now) {
+  const auto found = cells_.find(notice.to.key_name);
+  if (found != cells_.end() && !ended_.contains(found->second.get())) {
+    found->second->hear(std::move(notice));
+    consider(*found->second, now);
+  }
+}
+
+void key_table::close(run_time now) {
+  closed_ = true;
+  std::vector<cell*> all;
+  all.reserve(cells_.size());
+  for (const auto& [name, each] : cells_) {
+    all.push_back(each.get());
+  }
+  sort_by_name(all);
+  for (cell* each : all) {
+    consider(*each, now);
+  }
+}
+
+// When its mail can be taken. Zero if at once.
+run_time key_table::batch_due(const cell& of) const {
+  if (of.mail.empty() || of.standing.deferred >= stage_->concurrency) {
+    return never;
+  }
+  return closed_ || of.mail.size() >= stage_->batch_least
+             ? run_time()
+             : std::max(short_batch_due(*stage_, of.mail.front().content, step_cost_), run_time(1));
+}
+
+std::optional<stint::call> key_table::wanted(const cell& of, run_time now, bool alarms) const {
+  using call = stint::call;
+  const actor_standing& standing = of.standing;
+  if (standing.resume_at) {
+    return of.resumes_at() <= now ? std::optional(call::resume) : std::nullopt;
+  }
+  if (!of.completed.empty()) {
+    return call::collect;
+  }
+  if (standing.alive && standing.deferred == 0 &&
+      (standing.retiring || (closed_ && of.mail.empty()))) {
+    return call::finish;
+  }
+  const run_time horizon = alarms || standing.deferred > 0 ? now : run_time();
+  const bool can_step = !standing.retiring && batch_due(of) <= horizon;
+  // Whichever came first: a task that was waiting may well put the timer off.
+  if (standing.timer_at <= horizon &&
+      !(can_step && of.mail.front().content.queued_at <= standing.timer_at)) {
+    return call::timer;
+  }
+  return can_step ? std::optional(call::step) : std::nullopt;
+}
+
+void key_table::consider(cell& changed, run_time now) {
+  if (changed.busy || changed.lined) {
+    return;
+  }
+  run_time sleeps_until = never;
+  run_time alarm_at = never;
+  const auto call = wanted(changed, now, !alarms_held_ || closed_);
+  if (call) {
+    changed.lined = true;
+    changed.lined_at = now;
+    line_.push_back(&changed);
+  } else if (changed.standing.resume_at) {
+    sleeps_until = *changed.standing.resume_at;
+  } else {
+    (changed.standing.deferred > 0 ? sleeps_until : alarm_at) =
+        std::min(changed.standing.timer_at, changed.standing.retiring ? never : batch_due(changed));
+  }
+  reschedule(sleepers_, changed.name, changed.sleeps_until, sleeps_until);
+  reschedule(alarms_, changed.name, changed.alarm_at, alarm_at);
+  if (!call && !changed.standing.alive && !changed.standing.resume_at && changed.mail.empty()) {
+    forget(changed);
+  }
+}
+
+void key_table::note_change(cell& changed) {
+  if (checkpointed_) {
+    changed_.insert(&changed);
+  }
+}
+
+void key_table::forget(cell& ended) {
+  if (ended.stored) {
+    ended_.insert(&ended);
+  } else {
+    changed_.erase(&ended);
+    ended_.erase(&ended);
+    cells_.erase(cells_.find(ended.name));
+  }
+}
+
+std::optional<run_time> key_table::ready_since(run_time now) const {
+  if (!line_.empty()) {
+    return line_.front()->lined_at;
+  }
+  const run_time first = std::min(first_of(sleepers_), alarms_held_ ? never : first_of(alarms_));
+  return first <= now ? std::optional(first) : std::nullopt;
+}
+
+std::optional<stint::turn> key_table::take_turn(run_time now) {
+  while (first_of(sleepers_) <= now) {
+    consider(*cells_.at(sleepers_.begin()->second), now);
+  }
+  while (!alarms_held_ && first_of(alarms_) <= now) {
+    consider(*cells_.at(alarms_.begin()->second), now);
+  }
+  while (!line_.empty()) {
+    cell& next = *line_.front();
+    line_.pop_front();
+    next.lined = false;
+    if (const auto call = wanted(next, now, true)) {
+      next.busy = true;
+      ++busy_;
+      awaiting_ -= spillway::awaits_outside(next);
+      return stint::turn{&next, *call};
+    }
+    consider(next, now);
+  }
+  return std::nullopt;
+}
+
+void key_table::release(cell& used, bool changed, run_time now) {
+  used.busy = false;
+  --busy_;
+  awaiting_ += spillway::awaits_outside(used);
+  if (changed) {
+    note_change(used);
+  }
+  consider(used, now);
+}
+
+void key_table::begin_saving(std::vector<saved_instance>& saved, run_time now) {
+  for (cell* each : std::exchange(changed_, {})) {
+    each->stored = each->standing.alive || !each->mail.empty();
+    if (each->standing.alive && !each->saved) {
+      unsaved_.push_back(each);
+      continue;
+    }
+    saved.push_back(each->saved ? *each->saved : saved_instance{each->name});
+    add_waiting(saved.back());
+    consider(*each, now);
+  }
+  sort_by_name(unsaved_);
+}
+
+key_table::cell& key_table::take_unsaved() {
+  cell& taken = *unsaved_.back();
+  unsaved_.pop_back();
+  taken.busy = true;
+  ++busy_;
+  return taken;
+}
+
+void key_table::add_waiting(saved_instance& saved) const {
+  if (stage_->batch_least > 1) {
+    for (const task_queue::entry& letter : cells_.at(saved.name)->mail) {
+      saved.waiting.push_back(letter.content.item);
+    }
+  }
+}
+
+run_time key_table::next_wake(run_time now) const {
+  const auto after_now = [&](const schedule& times) {
+    const auto next = times.lower_bound({now + run_time(1), {}});
+    return next == times.end() ? never : next->first;
+  };
+  return std::min(after_now(sleepers_), after_now(alarms_));
+}
+
+bool key_table::has_held_alarm(run_time now) const {
+  return alarms_held_ && first_of(alarms_) <= now;
+}
+
+}  // namespace spillway

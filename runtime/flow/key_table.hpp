@@ -1,0 +1,132 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "runtime/flow/stint.hpp"
+#include "runtime/flow/task_queue.hpp"
+
+namespace spillway {
+
+/// The instances of a keyed stage on one device, each with its own mailbox. Keys that have
+/// something to do wait in one line, and go to its back after each turn.
+class key_table {
+ public:
+  struct cell : actor_cell {
+    std::list<task_queue::entry> mail;
+    bool lined = false;
+    run_time lined_at{};
+    /// Its places in `sleepers_` and `alarms_`.
+    run_time sleeps_until = never;
+    run_time alarm_at = never;
+    /// A checkpoint has it.
+    bool stored = false;
+  };
+
+  /// If `checkpointed`, it keeps track of what has changed.
+  key_table(const planned_stage& stage, bool checkpointed)
+      : stage_(&stage), checkpointed_(checkpointed) {}
+
+  key_table(key_table&&) = default;
+
+  /// Its `waiting` tasks are to be posted.
+  void restore(saved_instance saved);
+  cell& post(const std::string& name, task_queue::entry letter, run_time now);
+  /// Stops counting a part-filled batch toward any limit, since only more tasks can clear it.
+  /// `excused` is called with each of its letters that still counted.
+  template <class Callback>
+  void excuse_short_batch(cell& of, Callback excused) {
+    if (of.mail.size() >= stage_->batch_least) {
+      return;
+    }
+    for (auto letter = of.mail.rbegin(); letter != of.mail.rend(); ++letter) {
+      if (letter->from != task_queue::staying) {
+        excused(*letter);
+        count(*letter, -1);
+        letter->from = task_queue::staying;
+        count(*letter, +1);
+      }
+    }
+  }
+  /// The oldest task for this key, or else for the key that has waited longest.
+  std::vector<task_queue::entry> take_oldest(std::string_view name, run_time now);
+  void hear(actor_notice notice, run_time now);
+
+  /// While held, nothing begins merely because time has passed, but for instances that have
+  /// deferred tasks.
+  void hold_alarms(bool held) { alarms_held_ = held; }
+  /// No more input will come, so every instance is to finish.
+  void close(run_time now);
+
+  /// Since when some key has had something to do.
+  [[nodiscard]] std::optional<run_time> ready_since(run_time now) const;
+  /// The next key's call, which makes it busy. Its `notices` and inputs are still to be taken.
+  std::optional<stint::turn> take_turn(run_time now);
+  task_queue::entry take_letter(cell& from);
+  void put_back(cell& to, parcel returned);
+  /// It is no longer busy, and its standing is up to date. It may be destroyed.
+  void release(cell& used, bool changed, run_time now);
+
+  /// Appends the changed instances that need no call to be saved. The rest go through
+  /// `take_unsaved`.
+  void begin_saving(std::vector<saved_instance>& saved, run_time now);
+  [[nodiscard]] bool has_unsaved() const { return !unsaved_.empty(); }
+  cell& take_unsaved();
+  /// It was taken, and not saved after all.
+  void leave_unsaved(cell& taken) { unsaved_.push_back(&taken); }
+  /// Adds the key's part-filled batch to what was saved.
+  void add_waiting(saved_instance& saved) const;
+
+  void set_step_cost(duration cost) { step_cost_ = cost; }
+  [[nodiscard]] run_time next_wake(run_time now) const;
+  [[nodiscard]] bool has_held_alarm(run_time now) const;
+  [[nodiscard]] bool is_closed() const { return closed_; }
+  /// No key is in line, busy or suspended.
+  [[nodiscard]] bool is_still() const { return line_.empty() && busy_ == 0 && !awaits_outside(); }
+  /// Some instance sleeps, or has deferred tasks.
+  [[nodiscard]] bool awaits_outside() const { return awaiting_ > 0; }
+  [[nodiscard]] bool has_finished() const { return closed_ && cells_.size() == ended_.size(); }
+  [[nodiscard]] queue_size waiting() const { return waiting_; }
+  /// The part of `waiting` that was made on this node and fills its queue.
+  [[nodiscard]] queue_size made_here() const { return made_here_; }
+
+ private:
+  cell& find_or_add(const std::string& name);
+  [[nodiscard]] run_time batch_due(const cell& of) const;
+  [[nodiscard]] std::optional<stint::call> wanted(const cell& of, run_time now, bool alarms) const;
+  void consider(cell& changed, run_time now);
+  void note_change(cell& changed);
+  void forget(cell& ended);
+  void count(const task_queue::entry& letter, int sign);
+
+  const planned_stage* stage_;
+  bool checkpointed_;
+  /// The keys are views of the cells' names.
+  std::unordered_map<std::string_view, std::unique_ptr<cell>> cells_;
+  std::deque<cell*> line_;
+  /// By time, then by name so that the order is the same in every run.
+  using schedule = std::set<std::pair<run_time, std::string_view>>;
+  schedule sleepers_;
+  schedule alarms_;
+
+  std::unordered_set<cell*> changed_;
+  /// Kept only until a checkpoint has recorded their end.
+  std::unordered_set<cell*> ended_;
+  std::vector<cell*> unsaved_;
+
+  queue_size waiting_;
+  queue_size made_here_;
+  std::size_t busy_ = 0;
+  std::size_t awaiting_ = 0;
+  duration step_cost_{};
+  bool alarms_held_ = false;
+  bool closed_ = false;
+};
+
+}  // namespace spillway

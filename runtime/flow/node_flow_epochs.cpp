@@ -1,0 +1,386 @@
+// The part of node_flow that ends epochs, as the committer on rank 0 orders.
+//
+// A cut moves the sources on to the next epoch. Stateless stages take tasks of both, and stateful
+// ones hold the newer back. When no node has any of the older left, the stateful stages save and
+// go on.
+#include <algorithm>
+#include <iterator>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/flow/batch_rule.hpp"
+#include "runtime/flow/node_flow.hpp"
+
+namespace spillway {
+namespace {
+using namespace std::chrono_literals;
+
+/// How often a node looks at whether an epoch that has been cut is in the way.
+constexpr duration sample_interval = 20ms;
+
+/// The tasks that wait only to fill a batch, and can be saved with it. Those that a stage
+/// downstream waits for cannot.
+std::size_t savable_tasks(const stage_flow& stage) {
+  const planned_stage& planned = stage.planned;
+  if (!stage.checkpointed || (planned.batch_least == 1 && !stage.dealer) ||
+      !planned.gathered_by.empty() || !planned.ordered_by.empty()) {
+    return 0;
+  }
+  return planned.key ? stage.mail().tasks : stage.short_batch().size();
+}
+
+bool has_unsaved(const stage_flow& stage) {
+  if (stage.planned.key) {
+    return std::ranges::any_of(stage.tables, &key_table::has_unsaved);
+  }
+  return !stage.finished && std::ranges::any_of(stage.instances, [](const instance_pool& pool) {
+    return pool.size() < pool.capacity() ||
+           std::ranges::any_of(pool.all(), &instance_pool::instance::changed);
+  });
+}
+
+void mark_changed(stage_flow& stage) {
+  for (instance_pool& pool : stage.instances) {
+    for (std::size_t number = 0; number < pool.size(); ++number) {
+      pool[number].changed = true;
+    }
+  }
+}
+
+}  // namespace
+
+void node_flow::restore(const restore_point& restored) {
+  for (const saved_stage& saved : restored.stages) {
+    stage_flow& stage = stages_[saved.stage];
+    if (!stage.checkpointed) {
+      continue;
+    }
+    for (const saved_instance& instance : saved.instances) {
+      if (!stage.planned.key) {
+        stage.to_restore.emplace(instance.name, instance);
+      } else if (const site owner = stage.owner_of(instance.name); owner.rank == rank_) {
+        stage.tables[owner.device].restore(instance);
+      } else {
+        continue;
+      }
+      for (const task& item : stage.hosted ? instance.waiting : batch()) {
+        parcel waiting{.item = item,
+                       .bytes = detail::task_access::weight_bytes(item),
+                       .queued_at = now_,
+                       .epoch = stage.epoch};
+        live_[stage.planned.part].add(stage.epoch, 1);
+        if (stage.planned.key) {
+          post(saved.stage, instance.name, {&waiting, 1}, task_queue::staying);
+        } else {
+          arrive(saved.stage, {std::move(waiting), task_queue::staying});
+        }
+      }
+    }
+  }
+}
+
+bool node_flow::is_closing(const stage_flow& stage) const {
+  return stage.checkpointed && stage.epoch <= part_of(stage).report.epoch;
+}
+
+std::uint64_t node_flow::epoch_for_calls(const stage_flow& stage) const {
+  if (stage.checkpointed) {
+    return stage.epoch;
+  }
+  return stage.closing_epoch.value_or(part_of(stage).report.epoch + 1);
+}
+
+void node_flow::committed(stage_id part, run_time now) {
+  part_flow& own = parts_[part_numbers_[part]];
+  own.decider->committed(now);
+  own.decider_has_news = true;
+}
+
+bool node_flow::advance_epochs(part_flow& part) {
+  if (part.cutting || part.report_is_stale) {
+    update_report(part);
+  }
+  if (!part.decider ||
+      (!std::exchange(part.decider_has_news, false) && now_ < part.decider->next_wake())) {
+    return false;
+  }
+  if (std::optional<commit> whole = part.decider->take_commit(now_)) {
+    commits_.push_back(*std::move(whole));
+  }
+  const std::optional<epoch_order> order = part.decider->decide(now_);
+  wake_at(part.decider->next_wake());
+  if (!order) {
+    return false;
+  }
+  for (int peer = 1; peer < plan_.nodes(); ++peer) {
+    links_.to(peer).epoch_orders.push_back(*order);
+  }
+  obey(*order);
+  propagate();
+  part.decider_has_news = true;
+  return true;
+}
+
+void node_flow::receive_epoch_news(int peer, flow_message& message) {
+  for (const epoch_order& order : message.epoch_orders) {
+    obey(order);
+  }
+  const auto decider_of = [&](stage_id id) -> committer& {
+    part_flow& part = part_of(stages_[id]);
+    if (!part.decider) {
+      throw std::runtime_error("it told of an epoch, and this node commits none");
+    }
+    part.decider_has_news = true;
+    return *part.decider;
+  };
+  for (const part_report& report : message.part_reports) {
+    decider_of(report.part).hear(peer, report);
+  }
+  for (part_snapshot& snapshot : message.snapshots) {
+    decider_of(snapshot.part).hear(std::move(snapshot));
+  }
+}
+
+void node_flow::obey(const epoch_order& order) {
+  part_flow& part = part_of(stages_[order.part]);
+  if (order.what == epoch_order::kind::cut) {
+    cut(part, order);
+    return;
+  }
+  part.cutting = false;
+  part.sample_at = never;
+  part.report.epoch = order.epoch;
+  part.sealed = part.sealed || order.last;
+  draining_ = draining_ || order.last;
+  if (order.what == epoch_order::kind::save) {
+    begin_saving(part);
+  }
+  live_[part.id].advance();
+  for (const stage_id id : part.members) {
+    stage_flow& stage = stages_[id];
+    stage.allowance = std::numeric_limits<std::uint64_t>::max();
+    stage.saving = stage.saving && order.what == epoch_order::kind::save;
+    if (!stage.saving && stage.epoch <= order.epoch) {
+      open_next_epoch(id);
+    }
+    changed(id);
+  }
+  send_snapshot_if_whole(part);
+}
+
+void node_flow::cut(part_flow& part, const epoch_order& order) {
+  part.cutting = true;
+  part.room = order.room;
+  part.report = {.part = part.id, .epoch = order.epoch, .active = true};
+  part.report_is_stale = true;
+  part.sample_at = now_ + sample_interval;
+  wake_at(part.sample_at);
+  for (const stage_id id : part.members) {
+    stage_flow& stage = stages_[id];
+    for (key_table& table : stage.tables) {
+      table.hold_alarms(stage.checkpointed);
+    }
+    if (stage.planned.kind.is_source) {
+      mark_changed(stage);
+      stage.saving = true;
+      end_saving(id);
+    }
+  }
+}
+
+void node_flow::begin_saving(part_flow& part) {
+  part_snapshot& snapshot = part.snapshot.emplace(part_snapshot{part.id});
+  const auto is_newer = [&](const auto& skipped) { return skipped.first > part.report.epoch; };
+  const auto older = std::ranges::stable_partition(part.skipped, is_newer);
+  for (auto& [epoch, skipped] : older) {
+    snapshot.skipped.push_back(std::move(skipped));
+  }
+  part.skipped.erase(older.begin(), older.end());
+
+  for (stage_id id = 0; id < stages_.size(); ++id) {
+    for (std::size_t output = 0; output < stages_[id].published.size(); ++output) {
+      if (const std::uint64_t version = stages_[id].published[output].version; version > 0) {
+        snapshot.versions[{id, output}] = version;
+      }
+    }
+  }
+  for (const stage_id id : part.members) {
+    stage_flow& stage = stages_[id];
+    for (std::size_t output = 0; output < stage.published.size(); ++output) {
+      const versioned_task& latest = stage.published[output];
+      if (stage.planned.hosts.front() == rank_ &&
+          std::exchange(stage.versions_saved[output], latest.version) < latest.version) {
+        stage.snapshot.published[output] = latest;
+      }
+    }
+    if (stage.planned.kind.is_source) {
+      continue;
+    }
+    stage.snapshot.finished = stage.finished;
+    stage.saving = stage.checkpointed;
+    for (key_table& table : stage.tables) {
+      table.begin_saving(stage.snapshot.instances, now_);
+    }
+    if (stage.planned.batch_least > 1 || stage.dealer) {
+      mark_changed(stage);
+    }
+  }
+}
+
+// Does nothing until all that changed is saved.
+void node_flow::end_saving(stage_id id) {
+  stage_flow& stage = stages_[id];
+  part_flow& part = part_of(stage);
+  if (stage.checkpointed && (stage.running() > 0 || has_unsaved(stage))) {
+    return;
+  }
+  stage.saving = false;
+  if (stage.planned.kind.is_source) {
+    stage.snapshot.finished = stage.finished;
+    stage.snapshot.position = stage.position;
+    stage.allowance = stage.position + part.room;
+  }
+  for (saved_instance& saved : stage.snapshot.instances) {
+    if (!stage.planned.key && (saved.name.empty() || saved.name == "0")) {
+      for (const parcel* waiting : stage.short_batch()) {
+        saved.waiting.push_back(waiting->item);
+      }
+    }
+  }
+  open_next_epoch(id);
+  send_snapshot_if_whole(part);
+}
+
+void node_flow::open_next_epoch(stage_id id) {
+  stage_flow& stage = stages_[id];
+  stage.epoch = part_of(stage).report.epoch + 1;
+  for (key_table& table : stage.tables) {
+    table.hold_alarms(false);
+  }
+  for (task_queue::entry& held : std::exchange(stage.held_back, {})) {
+    arrive(id, std::move(held));
+  }
+}
+
+void node_flow::send_snapshot_if_whole(part_flow& part) {
+  if (!part.snapshot ||
+      std::ranges::any_of(part.members, [&](stage_id id) { return stages_[id].saving; })) {
+    return;
+  }
+  part_snapshot snapshot = *std::exchange(part.snapshot, std::nullopt);
+  for (const stage_id id : part.members) {
+    snapshot.stages.push_back(std::exchange(stages_[id].snapshot, {id}));
+  }
+  if (part.decider) {
+    part.decider->hear(std::move(snapshot));
+    part.decider_has_news = true;
+  } else {
+    links_.to(0).snapshots.push_back(std::move(snapshot));
+  }
+}
+
+bool node_flow::is_quiet(const part_flow& part) const {
+  std::size_t savable = 0;
+  for (const stage_id id : part.members) {
+    const stage_flow& stage = stages_[id];
+    if (stage.saving) {
+      return false;
+    }
+    if (!stage.checkpointed || stage.planned.kind.is_source) {
+      continue;
+    }
+    const auto is_unsettled = [](const instance_pool& pool) {
+      return pool.size() < pool.capacity() || pool.running() > 0;
+    };
+    if (std::ranges::any_of(stage.instances, is_unsettled) ||
+        !std::ranges::all_of(stage.tables, &key_table::is_still)) {
+      return false;
+    }
+    savable += savable_tasks(stage);
+  }
+  return std::cmp_equal(live_[part.id].oldest().tasks, savable);
+}
+
+bool node_flow::is_obstructed(const stage_flow& stage) const {
+  if (!stage.checkpointed || stage.planned.kind.is_source || stage.finished) {
+    return false;
+  }
+  const bool has_held = !stage.held_back.empty();
+  for (device_id device = 0; device < stage.instances.size(); ++device) {
+    const instance_pool& pool = stage.instances[device];
+    if (stage.planned.key) {
+      const key_table& table = stage.tables[device];
+      if (pool.capacity() > 0 && !table.ready_since(now_) &&
+          (has_held || table.has_held_alarm(now_))) {
+        return true;
+      }
+      continue;
+    }
+    const auto free = pool.idle(stage.planned.concurrency);
+    if (free && stage.ready() < stage.planned.batch_least &&
+        (has_held || pool[*free].cell->standing.timer_at <= now_ ||
+         (stage.ready() > 0 &&
+          short_batch_due(stage.planned, stage.first_ready(), pool.step_cost()) <= now_))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void node_flow::sample(part_flow& part) {
+  part_report& report = part.report;
+  report.active = std::exchange(part.stepped_since_sample, false);
+  report.awaits_outside = report.obstructed = report.source_paused = false;
+  for (const stage_id id : part.members) {
+    const stage_flow& stage = stages_[id];
+    if (stage.planned.kind.is_source && !stage.saving) {
+      report.source_paused =
+          report.source_paused || (!stage.finished && stage.position >= stage.allowance);
+      continue;
+    }
+    for (device_id device = 0; device < stage.instances.size(); ++device) {
+      report.active =
+          report.active || stage.instances[device].running() > 0 || next(id, device, now_);
+    }
+    report.awaits_outside = report.awaits_outside || stage.awaits_outside();
+    report.obstructed = report.obstructed || is_obstructed(stage);
+  }
+  part.sample_at = now_ + sample_interval;
+  wake_at(part.sample_at);
+}
+
+void node_flow::update_report(part_flow& part) {
+  part_report& report = part.report;
+  if (std::exchange(part.report_is_stale, false)) {
+    report.finished = true;
+    report.room = boundless_room;
+    for (const stage_id id : part.members) {
+      const stage_flow& stage = stages_[id];
+      report.finished = report.finished && stage.finished;
+      if (stage.checkpointed && stage.hosted && !stage.planned.kind.is_source && !stage.finished &&
+          !stage.planned.drops_oldest) {
+        report.room = std::min(report.room, stage.gauge.positions_within(stage.queue.limit()));
+      }
+    }
+  }
+  if (part.cutting) {
+    report.quiet = is_quiet(part) ? std::optional(live_[part.id].oldest().balance) : std::nullopt;
+    report.spoilt = part.keeps_epochs_apart && part.spoilt_epoch >= report.epoch;
+    if (now_ >= part.sample_at) {
+      sample(part);
+    }
+  }
+  if (report == part.reported) {
+    return;
+  }
+  part.reported = report;
+  if (part.decider) {
+    part.decider->hear(rank_, report);
+    part.decider_has_news = true;
+  } else {
+    links_.to(0).part_reports.push_back(report);
+  }
+}
+
+}  // namespace spillway

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/recovery/epoch_messages.hpp"
+
+namespace spillway {
+
+/// Decides, on rank 0, when one part's epochs end, and puts each one's commit together. It has no
+/// clock, thread or I/O.
+///
+/// A commit must never hold the run up for long, and some epochs cannot end without tasks of the
+/// next. So an epoch that is in the way is abandoned, and the next gets more patience.
+class committer {
+ public:
+  committer(const plan& planned, stage_id part, run_time now);
+
+  void hear(int rank, const part_report& report);
+  void hear(part_snapshot snapshot);
+  /// Commits once more, as soon as it can, and then has the sources end.
+  void drain() { draining_ = true; }
+
+  /// What to tell every node, if anything. To be called after each event, and at `next_wake`.
+  std::optional<epoch_order> decide(run_time now);
+  /// Once every node's snapshot is in.
+  std::optional<commit> take_commit(run_time now);
+  /// What `take_commit` gave is durable.
+  void committed(run_time now);
+
+  [[nodiscard]] run_time next_wake() const { return wake_at_; }
+  /// Nothing more will be committed.
+  [[nodiscard]] bool is_done() const { return at_ == phase::done; }
+  /// Only a node's report can make it do more.
+  [[nodiscard]] bool is_at_rest() const {
+    return (at_ == phase::open && wake_at_ == never) || is_done();
+  }
+
+ private:
+  enum class phase { open, cutting, saving, writing, done };
+
+  std::optional<epoch_order> decide_to_cut(run_time now);
+  std::optional<epoch_order> decide_to_end(run_time now);
+  epoch_order abandon(run_time now, duration lost, bool last);
+  [[nodiscard]] std::uint64_t room() const;
+  template <class Member>
+  [[nodiscard]] bool any(Member flag) const;
+  template <class Member>
+  [[nodiscard]] bool all(Member flag) const;
+
+  stage_id part_;
+  /// It has a stage whose state cannot be saved.
+  bool only_at_end_ = false;
+  /// Enough for every batch to fill.
+  std::uint64_t least_room_ = 0;
+  std::vector<part_report> reports_;
+
+  phase at_ = phase::open;
+  std::uint64_t epoch_ = 0;
+  bool draining_ = false;
+  bool cut_to_drain_ = false;
+  bool cut_with_no_room_ = false;
+  run_time began_;
+  run_time cut_at_{};
+  run_time saving_from_{};
+  run_time next_cut_at_;
+  run_time wake_at_ = never;
+  run_time obstructed_since_ = never;
+  run_time stuck_since_ = never;
+  duration patience_;
+  /// For how long the epoch that is being saved was in the way.
+  duration obstruction_{};
+
+  commit merged_;
+  std::size_t snapshots_ = 0;
+  bool all_finished_ = false;
+};
+
+}  // namespace spillway

@@ -1,0 +1,242 @@
+// What is committed and when, in virtual time.
+#include <gmock/gmock.h>
+
+#include "tests/scheduling/model_stages.hpp"
+#include "tests/scheduling/virtual_journal.hpp"
+
+namespace spillway::test {
+namespace {
+using namespace std::chrono_literals;
+using testing::ElementsAre;
+
+/// Writes ids to a list that outlives it, and commits its length, as a sink does with a file.
+struct ledger {
+  static inline const stage_traits traits{.only_waits = true, .batch = 256};
+  std::vector<std::string>* lines;
+
+  void start(context& ctx) const { lines->resize(ctx.is_restoring() ? lines->size() : 0); }
+  void step(const batch& inputs) const {
+    std::ranges::transform(inputs, std::back_inserter(*lines), &task::id);
+  }
+  [[nodiscard]] task save() const { return task().set_field("lines", lines->size()); }
+  void restore(const task& state) const { lines->resize(state.field("lines")); }
+};
+
+struct live_feed {
+  static inline const stage_traits traits{.only_waits = true, .live = true};
+  static generator produce(context& ctx) {
+    for (;;) {
+      co_yield wait_until{ctx.elapsed() + 10ms};
+      co_yield task();
+    }
+  }
+};
+
+std::size_t different(const std::vector<std::string>& lines) {
+  return std::set(lines.begin(), lines.end()).size();
+}
+
+TEST(commits, come_often_and_cost_the_run_next_to_nothing) {
+  for (const cluster_shape& shape : {cluster_shape{{2}}, cluster_shape{{1, 1, 1}}}) {
+    std::vector<std::string> lines;
+    pipeline stages;
+    stages.add<ledger>("results", ledger{&lines})
+        .from(add_fed(stages, "work", 4ms, {.count = 3000}));
+    virtual_cluster without(make_plan(stages, shape), 0);
+    without.run();
+    virtual_journal journal;
+    const auto with = journal.start(make_plan(stages, shape), 0);
+    with->run();
+    const double seconds = with->report()["seconds"];
+    EXPECT_LT(seconds, 1.01 * without.report()["seconds"].get<double>());
+    EXPECT_GT(journal.commits(), 3 * seconds);
+  }
+}
+
+TEST(commits, are_made_in_the_end_behind_long_stragglers) {
+  std::vector<std::string> lines;
+  pipeline stages;
+  auto uneven = stages.add("uneven", [](const task& input) {
+    spend(input.index() % 100 == 0 ? 3s : 50ms);
+    return input;
+  });
+  stages.add<ledger>("results", ledger{&lines})
+      .from(uneven.from(stages.add<feed>("input", feed{})));
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{4}}), 0)->run(3min);
+  ASSERT_GT(journal.commits(), 1);
+  EXPECT_GT(journal.point().stages.front().position, lines.size() * 2 / 3);
+}
+
+TEST(commits, hold_little_back_when_each_task_fans_out_widely) {
+  std::vector<std::string> lines;
+  std::size_t made = 0;
+  std::size_t most_alive = 0;
+  pipeline stages;
+  auto split = stages.add("split", [&](const task&) -> generator {
+    for (int part = 0; part < 2000; ++part) {
+      spend(500us);
+      most_alive = std::max(most_alive, ++made - lines.size());
+      co_yield task();
+    }
+  });
+  split.from(stages.add<feed>("input", feed{.count = 20})).queue(2);
+  stages.add<ledger>("results", ledger{&lines}).from(split).queue(64);
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{2}}), 0)->run();
+  EXPECT_EQ(lines.size(), 40'000);
+  EXPECT_GT(journal.commits(), 1);
+  EXPECT_LT(most_alive, 300);
+}
+
+TEST(commits, keep_a_part_filled_batch_and_a_timer) {
+  struct batcher {
+    std::vector<std::string>* heard;
+    static void start(context& ctx) { ctx.set_timer(1150ms); }
+    void step(const batch& inputs) const {
+      heard->push_back(inputs.front().id() + " to " + inputs.back().id());
+    }
+    void on_timer(context& ctx) const {
+      heard->push_back(std::to_string(ctx.elapsed() / 1ms) + " ms");
+    }
+    static task save() { return {}; }
+    static void restore(const task& /*state*/) {}
+  };
+  std::vector<std::string> heard;
+  pipeline stages;
+  stages.add<batcher>("batcher", batcher{&heard})
+      .from(stages.add<feed>("in", feed{20, 100ms}))
+      .batch(15, 15);
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{1}}), 0)->run(1s);
+  EXPECT_GT(journal.point().stages.back().instances.at(0).waiting.size(), 5);
+  journal.start(make_plan(stages, {{1, 1}}), 0)->run();
+  EXPECT_THAT(heard, ElementsAre("1150 ms", "in.0 to in.14", "in.15 to in.19"));
+}
+
+TEST(commits, never_split_what_one_output_sums_up) {
+  struct total {
+    std::size_t* result;
+    std::size_t sum = 0;
+    void step(const task& part) { sum += part.field("count").get<std::size_t>(); }
+    void finish() const { *result = sum; }
+    [[nodiscard]] task save() const { return task().set_field("sum", sum); }
+    void restore(const task& state) { sum = state.field("sum"); }
+  };
+  for (const std::size_t least : {1, 3}) {
+    std::size_t result = 0;
+    pipeline stages;
+    auto count = stages.add("count", [](const batch& inputs) {
+      spend(20ms);
+      return task().set_field("count", inputs.size());
+    });
+    count.from(stages.add<feed>("input", feed{2000, 7ms})).batch(least, 3);
+    stages.add<total>("total", total{&result}).from(count);
+    virtual_journal journal;
+    for (int crash = 0; crash < 30; ++crash) {
+      const auto cluster = journal.start(make_plan(stages, {{1}}), crash);
+      cluster->run(cluster->now() + 1500ms + 13ms * crash);
+    }
+    EXPECT_GT(journal.commits(), 5);
+    journal.start(make_plan(stages, {{1}}), 0)->run();
+    EXPECT_EQ(result, 2000);
+  }
+}
+
+TEST(commits, wait_for_the_end_where_a_stage_remembers_without_saving) {
+  pipeline stages;
+  stages.add("count", [seen = 0](task input) mutable { return input.set_field("seen", ++seen); })
+      .from(stages.add("tag", [](task input) { return input.set_field("user", 1); })
+                .from(stages.add<feed>("input", feed{100, 50ms})))
+      .key("user");
+  virtual_journal journal;
+  const auto cluster = journal.start(make_plan(stages, {{2}}), 0);
+  cluster->run(4s);
+  EXPECT_EQ(journal.commits(), 0);
+  cluster->run();
+  EXPECT_EQ(journal.commits(), 1);
+}
+
+TEST(recovery, does_not_bring_back_a_key_that_retired) {
+  struct visit {
+    int* finished;
+    static void step(const task& /*input*/, context& ctx) { ctx.set_timer(600ms); }
+    static void on_timer(context& ctx) { ctx.retire(); }
+    void finish() const { ++*finished; }
+    static task save() { return {}; }
+    static void restore(const task& /*state*/) {}
+  };
+  int finished = 0;
+  pipeline stages;
+  stages.add<visit>("visits", visit{&finished})
+      .from(stages.add("tag", [](task input) { return input.set_field("user", input.index()); })
+                .from(stages.add<feed>("input", feed{1000, 10ms})))
+      .key("user");
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{1, 1}}), 0)->run(6s);
+  EXPECT_NEAR(journal.point().stages.back().instances.size(), 60, 3);
+  const std::uint64_t left = 1000 - journal.point().stages.front().position;
+  const std::size_t restored = journal.point().stages.back().instances.size();
+  finished = 0;
+  journal.start(make_plan(stages, {{1, 1, 1}}), 0)->run();
+  EXPECT_EQ(finished, left + restored);
+}
+
+TEST(recovery, after_a_drain_repeats_nothing_and_takes_back_what_finish_emitted) {
+  struct summary {
+    int* steps;
+    [[nodiscard]] task step(const task& input) const {
+      spend(3ms);
+      ++*steps;
+      return input;
+    }
+    static task finish() { return {}; }
+    static task save() { return {}; }
+    static void restore(const task& /*state*/) {}
+  };
+  int steps = 0;
+  std::vector<std::string> lines;
+  pipeline stages;
+  stages.add<ledger>("results", ledger{&lines})
+      .from(
+          stages.add<summary>("summary", summary{&steps}).from(stages.add<feed>("in", feed{500})));
+  virtual_journal journal;
+  const auto first = journal.start(make_plan(stages, {{1, 1}}), 0);
+  first->run(620ms);
+  first->drain();
+  first->run();
+  EXPECT_EQ(lines.size(), steps + 1);
+  EXPECT_LT(steps, 400);
+  for (int resume = 0; resume < 2; ++resume) {
+    journal.start(make_plan(stages, {{2}}), 0)->run();
+    EXPECT_EQ(steps, 500);
+    EXPECT_EQ(lines.size(), 501);
+    EXPECT_EQ(different(lines), 501);
+  }
+}
+
+TEST(recovery, never_gives_a_live_sources_id_or_a_version_again) {
+  std::vector<std::string> ids;
+  std::vector<std::uint64_t> versions;
+  pipeline stages;
+  stages
+      .add("follower",
+           [&](const task& frame, context& ctx) {
+             ids.push_back(frame.id());
+             versions.push_back(ctx.version());
+           })
+      .from(stages.add<live_feed>("camera"))
+      .follows(add_fed(stages, "leader", 1ms, {.gap = 30ms}));
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{1}}), 0)->run(1100ms);
+  const std::size_t before = ids.size();
+  const std::uint64_t committed = journal.point().versions.begin()->second;
+  journal.start(make_plan(stages, {{1}}), 0)->run(2s);
+  ASSERT_GT(ids.size(), before + 50);
+  EXPECT_EQ(different(ids), ids.size());
+  EXPECT_GT(committed, 20);
+  EXPECT_GE(versions[before], committed);
+}
+
+}  // namespace
+}  // namespace spillway::test

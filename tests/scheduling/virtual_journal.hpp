@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <set>
+#include <string>
+
+#include "tests/scheduling/virtual_cluster.hpp"
+
+namespace spillway::test {
+
+/// Keeps a virtual cluster's commits, and starts the next cluster from them.
+class virtual_journal {
+ public:
+  std::unique_ptr<virtual_cluster> start(const plan& planned, std::uint64_t seed) {
+    auto cluster = std::make_unique<virtual_cluster>(planned, seed, point_);
+    ++point_.generation;
+    cluster->on_commit = [this, &own = cluster->planned()](const commit& whole) {
+      record(own, whole);
+    };
+    return cluster;
+  }
+
+  [[nodiscard]] const restore_point& point() const { return point_; }
+  [[nodiscard]] std::size_t commits() const { return commits_; }
+  /// Each as its stage and id.
+  [[nodiscard]] const std::multiset<std::string>& skipped() const { return skipped_; }
+
+ private:
+  void record(const plan& planned, const commit& whole) {
+    ++commits_;
+    point_.time = std::max(point_.time, whole.time);
+    while (point_.stages.size() < planned.stages.size()) {
+      point_.stages.push_back({point_.stages.size()});
+    }
+    for (const saved_stage& news : whole.stages) {
+      saved_stage& kept = point_.stages[news.stage];
+      kept.finished = news.finished;
+      kept.position = news.position;
+      for (const saved_instance& instance : news.instances) {
+        std::erase_if(kept.instances, [&](const auto& each) { return each.name == instance.name; });
+        if (!instance.is_gone()) {
+          kept.instances.push_back(instance);
+        }
+      }
+      for (const auto& [output, latest] : news.published) {
+        kept.published[output] = latest;
+      }
+    }
+    for (const auto& [output, version] : whole.versions) {
+      point_.versions[output] = std::max(point_.versions[output], version);
+    }
+    for (const skipped_task& each : whole.skipped) {
+      skipped_.insert(planned.stages[each.stage].name + " " + each.id);
+    }
+  }
+
+  restore_point point_;
+  std::size_t commits_ = 0;
+  std::multiset<std::string> skipped_;
+};
+
+}  // namespace spillway::test
