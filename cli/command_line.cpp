@@ -56,7 +56,11 @@ void add_run_flags(CLI::App& command, run_flags& flags) {
   command.add_option("--out", flags.out, "The run folder (default: a new one under ./runs)")
       ->type_name("DIR");
   add_plan_flags(command, flags);
-  command.add_flag_callback("--resume", [] { refuse_unbuilt("--resume"); })->group("");
+  command.add_flag("--resume", flags.resume, "Carry on from what the run in --out has committed");
+  command
+      .add_option("--node-timeout", flags.node_timeout,
+                  "How long a node may be silent before it is given up (default: 5s)")
+      ->type_name("TIME");
   command
       .add_option_function<std::string>("--listen", [](const auto&) { refuse_unbuilt("--listen"); })
       ->group("");
@@ -100,8 +104,12 @@ int run_command_line(int argc, const char* const* argv) {
   add_run_flags(*run, flags);
   add_plan_flags(*check, flags);
   CLI::App* const devices = app.add_subcommand("devices", "List the devices that a run may use");
-  devices->add_flag("--json", as_json, "Print JSON");
-  for (const char* name : {"status", "launch", "sim"}) {
+  CLI::App* const status = app.add_subcommand("status", "Show a live or ended run");
+  status->add_option("DIR", flags.out, "The run folder")->type_name("")->required();
+  for (CLI::App* command : {devices, status}) {
+    command->add_flag("--json", as_json, "Print JSON");
+  }
+  for (const char* name : {"launch", "sim"}) {
     app.add_subcommand(name)->group("")->preparse_callback(
         [name](std::size_t) { refuse_unbuilt(fmt::format("`spillway {}`", name)); });
   }
@@ -112,6 +120,9 @@ int run_command_line(int argc, const char* const* argv) {
     }
     if (check->parsed()) {
       return check_pipeline(pipeline::load(file), flags);
+    }
+    if (status->parsed()) {
+      return show_status(flags.out, as_json);
     }
     if (devices->parsed()) {
       return list_devices(as_json);

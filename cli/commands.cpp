@@ -29,6 +29,18 @@ plan plan_for(const pipeline& stages, const deploy::core_assignment& cores,
   return make_plan(stages, cluster, flags.changes, deploy::deal_gpus);
 }
 
+duration node_timeout_of(const run_flags& flags) {
+  if (!flags.node_timeout) {
+    return default_node_timeout;
+  }
+  const setting typed(*flags.node_timeout, place("--node-timeout"));
+  const setting_reader reader(typed, "it");
+  if (reader.time_span() < std::chrono::seconds(1)) {
+    reader.must_be("at least 1s");
+  }
+  return reader.time_span();
+}
+
 /// Or a node's pipe or socket could take the number of a standard stream that is closed.
 void fill_closed_streams() {
   for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
@@ -51,14 +63,16 @@ int run_pipeline(const pipeline& stages, const run_flags& flags) {
   // A write past `ulimit -f` then fails with an error that names the file.
   std::signal(SIGXFSZ, SIG_IGN);
   const deploy::core_assignment cores = assign_cores(flags);
-  const plan planned = plan_for(stages, cores, flags);
-  const deploy::run_folder folder(flags.out);
-
-  run_display display(planned.nodes());
-  if (cores.warning) {
-    display.notice({}, *cores.warning);
-  }
-  const auto [report, signal] = deploy::launch_locally(planned, cores, folder, display);
+  run_display display(flags.nodes);
+  deploy::invocation run(
+      plan_for(stages, cores, flags), cores,
+      {.out = flags.out,
+       .resume = flags.resume,
+       .node_timeout = node_timeout_of(flags),
+       .plan_again =
+           [&](const cluster_shape& rest) { return make_plan(stages, rest, flags.changes); },
+       .notify = [&](const std::string& line) { display.notice({}, line); }});
+  const auto [report, signal] = deploy::launch_locally(run, display);
   if (signal != 0) {
     return exit_interrupted + signal;
   }

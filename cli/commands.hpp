@@ -22,6 +22,9 @@ struct run_flags {
   /// What stages may allocate on each device, as it was typed.
   std::optional<std::string> memory;
   overrides changes;
+  bool resume = false;
+  /// As it was typed.
+  std::optional<std::string> node_timeout;
 };
 
 /// For a command whose whole result is what it prints. Returns the exit status.
@@ -30,6 +33,7 @@ int print_result(std::string_view text);
 // Each returns the exit status, or throws pipeline_error.
 int run_pipeline(const pipeline& stages, const run_flags& flags);
 int check_pipeline(const pipeline& stages, const run_flags& flags);
+int show_status(const std::string& folder, bool as_json);
 int list_devices(bool as_json);
 
 }  // namespace spillway::cli

@@ -1,5 +1,6 @@
 #include "cli/in_process_run.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
@@ -8,7 +9,6 @@
 #include "deploy/descriptor.hpp"
 #include "gpu/device.hpp"
 #include "runtime/host/limits.hpp"
-#include "runtime/observation/report.hpp"
 #include "runtime/pipeline/planner.hpp"
 
 namespace spillway {
@@ -19,6 +19,13 @@ void show(const std::string& line) {
   deploy::write_all(STDERR_FILENO, printable_lines(line) + '\n');
 }
 
+/// Only a new process gets over a sticky CUDA error.
+bool holds_gpu_in_process(const planned_stage& stage) {
+  return !stage.isolated && std::ranges::any_of(stage.seats.front(), [](const seat& place) {
+    return place.device != host_device_id;
+  });
+}
+
 }  // namespace
 
 in_process_run::in_process_run(const pipeline& stages, const run_options& settings,
@@ -26,19 +33,27 @@ in_process_run::in_process_run(const pipeline& stages, const run_options& settin
   const auto cores = deploy::assign_cores(gpu::host_device(), 1, settings.cores);
   cluster_shape cluster = cores.shape();
   cluster.memory_cap_bytes = settings.memory_bytes;
-  plan_ = make_plan(stages, cluster, {}, deploy::deal_gpus);
+  plan planned = make_plan(stages, cluster, {}, deploy::deal_gpus);
   if (amend) {
-    amend(plan_);
+    amend(planned);
   }
-  folder_ = std::make_unique<deploy::run_folder>(settings.out);
-  if (cores.warning) {
-    show(*cores.warning);
+  may_restart_ = !amend && std::ranges::none_of(planned.stages, holds_gpu_in_process);
+  run_.emplace(
+      std::move(planned), cores,
+      deploy::invocation_settings{.out = settings.out, .resume = settings.resume, .notify = show});
+  start_node();
+}
+
+void in_process_run::start_node() {
+  if (run_->is_complete()) {
+    return;
   }
-  settings_ = {
-      .cores = cores.by_rank.front(), .cores_in_run = cores.distinct, .out = folder_->path()};
+  const std::scoped_lock lock(mutex_);
   try {
-    node_ = std::make_unique<node>(plan_, settings_,
-                                   node_observer{.progress = [](const json&) {}, .notice = show});
+    node_ = std::make_unique<node>(
+        run_->planned(), run_->take_node_settings().front(),
+        node_observer{.progress = [this](const json& report) { run_->note_progress(report); },
+                      .notice = show});
     node_->start({node_->address()});
   } catch (const std::exception& error) {
     node_.reset();
@@ -46,22 +61,40 @@ in_process_run::in_process_run(const pipeline& stages, const run_options& settin
   }
 }
 
+void in_process_run::end_node() {
+  std::unique_lock lock(mutex_);
+  const std::unique_ptr<node> ended = std::move(node_);
+  lock.unlock();
+}
+
+json in_process_run::await_last_node() {
+  while (node_) {
+    json report = node_->wait();
+    if (node_->setback_met() == nullptr || !may_restart_) {
+      return report;
+    }
+    const setback met = *node_->setback_met();
+    end_node();
+    try {
+      run_->recover(met, {});
+    } catch (const std::exception& error) {
+      mark_failed(report, explain(error));
+      return report;
+    }
+    start_node();
+  }
+  return run_->report(start_failure_ ? run_status::failed : run_status::done,
+                      start_failure_.value_or(""));
+}
+
 json in_process_run::wait(const std::function<void(const json&)>& on_end) {
-  json report =
-      node_ ? node_->wait()
-            : make_report(plan_, {}, settings_.cores_in_run, run_status::failed, start_failure_);
+  json report = await_last_node();
   if (on_end) {
     on_end(report);
   }
-  std::unique_lock lock(mutex_);
-  std::unique_ptr<node> ended = std::move(node_);
-  lock.unlock();
-  ended.reset();
-  try {
-    folder_->write_report(report);
-  } catch (const std::system_error& error) {
-    throw run_error(report.value("error", explain(error)));
-  }
+  end_node();
+  run_->conclude(report);
+  run_->folder().release();
   if (report.at("status") == "failed") {
     throw run_error(report.at("error").get<std::string>());
   }

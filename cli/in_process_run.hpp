@@ -6,8 +6,7 @@
 #include <spillway/run.hpp>
 #include <string>
 
-#include "deploy/run_folder.hpp"
-#include "runtime/node/node.hpp"
+#include "deploy/invocation.hpp"
 
 namespace spillway::cli {
 
@@ -15,6 +14,7 @@ namespace spillway::cli {
 class in_process_run {
  public:
   /// Plans the run, lets `amend` change or refuse the plan, and begins. Throws pipeline_error.
+  /// An amended run talks to its program, which no commit covers, so it is never rolled back.
   in_process_run(const pipeline& stages, const run_options& settings,
                  const std::function<void(plan&)>& amend = {});
 
@@ -25,13 +25,17 @@ class in_process_run {
   void abandon(const std::string& cause);
 
  private:
-  plan plan_;
-  node_settings settings_;
-  std::unique_ptr<deploy::run_folder> folder_;
-  /// Guards `node_`, which is null if it could not start and once the run has ended.
+  void start_node();
+  /// Waits for the node, and for any that take over from it.
+  json await_last_node();
+  void end_node();
+
+  std::optional<deploy::invocation> run_;
+  bool may_restart_ = false;
+  /// Guards `node_`, which is null if it could not start or need not, and once it has ended.
   std::mutex mutex_;
   std::unique_ptr<node> node_;
-  std::string start_failure_;
+  std::optional<std::string> start_failure_;
 };
 
 }  // namespace spillway::cli

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/terminal_text.hpp"
+#include "runtime/journal/skipped_list.hpp"
 
 namespace spillway::cli {
 namespace {
@@ -107,6 +108,35 @@ std::string headline(const json& report) {
                      text_of(report, "status"), figure(report.value("seconds", 0.0)));
 }
 
+/// `label` begins the first line, and the others are indented as far.
+std::string labelled(std::string_view label, const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) {
+    text += fmt::format("{:<13}{}\n", text.empty() ? label : "", printable(line));
+  }
+  return text;
+}
+
+std::string mishaps_of(const json& report, const std::filesystem::path& folder) {
+  std::string text;
+  if (report.contains("skipped")) {
+    text +=
+        labelled("skipped:", {fmt::format("{}, listed in {}", counted(report.at("skipped"), "task"),
+                                          skipped_list(folder).file().string())});
+  }
+  std::vector<std::string> drops;
+  for (const auto& [name, stage] : stages_of(report)) {
+    if (const auto dropped = stage->value("dropped", std::size_t{0}); dropped > 0) {
+      drops.push_back(fmt::format("{} from the queue of \"{}\"", counted(dropped, "task"), name));
+    }
+  }
+  text += labelled("dropped:", drops);
+  if (report.contains("recoveries")) {
+    text += labelled("recovered:", {counted(report.at("recoveries").size(), "time")});
+  }
+  return text;
+}
+
 }  // namespace
 
 std::vector<std::string> live_table(const json& report, window_size window) {
@@ -132,13 +162,14 @@ std::string progress_line(const json& report) {
                      fmt::join(counts, ", "), utilization_of(report));
 }
 
-std::string closing_table(const json& report) {
-  const auto lines = align(stage_rows(report, false), std::numeric_limits<std::size_t>::max());
+std::string closing_table(const json& report, const std::filesystem::path& folder) {
+  const bool live = report.value("status", "") == "running";
+  const auto lines = align(stage_rows(report, live), std::numeric_limits<std::size_t>::max());
   std::string text = fmt::format("{}\n\n{}\n\n", headline(report), fmt::join(lines, "\n"));
   std::vector<std::string> counts;
   for (const json& node : report.at("nodes")) {
-    counts.push_back(
-        fmt::format("{} on node {}", count_of(node, "completed"), count_of(node, "rank")));
+    counts.push_back(fmt::format("{} on node {}{}", count_of(node, "completed"),
+                                 count_of(node, "rank"), node.contains("lost") ? " (lost)" : ""));
   }
   if (!counts.empty()) {
     text += fmt::format("completed:   {}\n", fmt::join(counts, ", "));
@@ -149,6 +180,25 @@ std::string closing_table(const json& report) {
   }
   if (report.contains("bottleneck")) {
     text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
+  }
+  return text + mishaps_of(report, folder);
+}
+
+std::string status_text(const json& status, const std::filesystem::path& folder) {
+  std::vector<std::string> committed;
+  for (const auto& [source, tasks] : status.at("committed").items()) {
+    committed.push_back(fmt::format("{} of \"{}\"", counted(tasks, "task"), source));
+  }
+  std::string text = status.at("order").empty()
+                         ? fmt::format("{} before its first figures\n", text_of(status, "status"))
+                         : closing_table(status, folder);
+  text += labelled("committed:", committed);
+  text += labelled("now:", status.value("waits", std::vector<std::string>()));
+  if (status.contains("error")) {
+    text += fmt::format("error:       {}\n", printable_lines(status.value("error", "")));
+  }
+  if (status.at("status") != "running" && status.at("status") != "done") {
+    text += "To carry on, run the same command with --resume.\n";
   }
   return text;
 }

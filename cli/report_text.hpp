@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <spillway/task.hpp>
 #include <string>
 #include <vector>
@@ -18,6 +19,8 @@ std::vector<std::string> live_table(const json& report, window_size window);
 /// A run under way, for a log.
 std::string progress_line(const json& report);
 /// An ended run: its stages, nodes, utilization and bottleneck.
-std::string closing_table(const json& report);
+std::string closing_table(const json& report, const std::filesystem::path& folder = {});
+/// What `spillway status` shows of a run.
+std::string status_text(const json& status, const std::filesystem::path& folder);
 
 }  // namespace spillway::cli

@@ -64,8 +64,8 @@ void run_display::printed(int rank, deploy::output_stream stream, std::string_vi
 
 void run_display::concluded(const json& report, const std::filesystem::path& folder) {
   redraw(false);
-  write_all(STDOUT_FILENO,
-            fmt::format("{}run folder:  {}\n", closing_table(report), printable(folder.string())));
+  write_all(STDOUT_FILENO, fmt::format("{}run folder:  {}\n", closing_table(report, folder),
+                                       printable(folder.string())));
   if (report.contains("error")) {
     print_error(report.at("error").get<std::string>());
   }

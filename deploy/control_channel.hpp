@@ -12,13 +12,14 @@
 namespace spillway::deploy {
 
 enum class control_kind {
-  // From a node, in this order but for the last three.
+  // From a node, in this order but for the last four.
   address,  ///< Its address.
   started,
-  ended,     ///< Its part is over, and it will exit. The report, from rank 0.
+  ended,     ///< Its part is over, and it will exit. Its `report` and `setback`, if any.
   progress,  ///< The report so far.
   notice,    ///< A line for the user.
   error,     ///< Why it cannot go on.
+  alive,
   // From the launcher.
   addresses,  ///< Every node's, by rank.
   drain,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <spillway/error.hpp>
+#include <utility>
 
 namespace spillway::deploy {
 
@@ -14,6 +15,19 @@ cluster_shape core_assignment::shape() const {
   }
   cluster.host_memory_bytes = host_memory_bytes / by_rank.size();
   return cluster;
+}
+
+void core_assignment::deal_again(const std::vector<int>& counts) {
+  std::vector<int> in_order;
+  for (const std::vector<int>& cores : std::exchange(by_rank, {})) {
+    in_order.insert(in_order.end(), cores.begin(), cores.end());
+  }
+  auto next = in_order.begin();
+  for (const int count : counts) {
+    by_rank.emplace_back(next, next + count);
+    next += count;
+  }
+  distinct = std::min(distinct, static_cast<int>(next - in_order.begin()));
 }
 
 void deal_gpus(cluster_shape& cluster) {

@@ -23,6 +23,8 @@ struct core_assignment {
 
   /// With the host's memory, and no GPUs.
   [[nodiscard]] cluster_shape shape() const;
+  /// For fewer nodes, with these numbers of cores. They share none that they need not.
+  void deal_again(const std::vector<int>& counts);
 };
 
 /// Gives each of this host's GPUs to one node, lower ranks first.

@@ -2,10 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "deploy/core_assignment.hpp"
+#include "deploy/invocation.hpp"
 #include "deploy/launch_observer.hpp"
-#include "deploy/run_folder.hpp"
-#include "runtime/pipeline/plan.hpp"
 
 namespace spillway::deploy {
 
@@ -17,8 +15,8 @@ struct run_outcome {
 };
 
 /// Runs each node in a fork of this process, which should have no other thread, and returns when
-/// all have gone. The first SIGINT, SIGTERM or SIGHUP drains the run, and a second stops it.
-run_outcome launch_locally(const plan& planned, const core_assignment& cores,
-                           const run_folder& folder, launch_observer& observer);
+/// the last generation has gone. The first SIGINT, SIGTERM or SIGHUP drains the run, and a second
+/// stops it.
+run_outcome launch_locally(invocation& run, launch_observer& observer);
 
 }  // namespace spillway::deploy

@@ -8,7 +8,9 @@
 #include <iostream>
 #include <thread>
 
+#include "deploy/setback_note.hpp"
 #include "gpu/host/thread_tuning.hpp"
+#include "runtime/cluster/silence_watch.hpp"
 #include "runtime/host/limits.hpp"
 
 namespace spillway::deploy {
@@ -16,20 +18,40 @@ namespace {
 
 /// For the signal handler.
 const char* own_pid_file = nullptr;
+pid_t launcher_pid = 0;
 
 /// Without the launcher, nobody else would end the processes that stages have started.
-[[noreturn]] void end_process_group(int /*signal*/ = 0) {
+[[noreturn]] void end_process_group() {
   unlink(own_pid_file);
   kill(0, SIGKILL);
   _exit(1);
 }
 
-void die_with(pid_t launcher) {
-  std::signal(SIGRTMAX, end_process_group);
-  prctl(PR_SET_PDEATHSIG, SIGRTMAX);
-  if (getppid() != launcher) {
+void end_if_orphaned(int /*signal*/ = 0) {
+  if (getppid() != launcher_pid) {
     end_process_group();
   }
+}
+
+/// SIGCONT is the one signal that a node can act on even if it has been stopped.
+void die_with(pid_t launcher) {
+  launcher_pid = launcher;
+  std::signal(SIGCONT, end_if_orphaned);
+  prctl(PR_SET_PDEATHSIG, SIGCONT);
+  end_if_orphaned();
+}
+
+/// Lets the launcher tell a frozen node from a busy one, from before it starts until it exits.
+void show_life(control_channel& channel, duration timeout) {
+  std::thread([&channel, interval = silence_watch::interval_for(timeout)] {
+    gpu::name_thread("spillway-alive");
+    while (true) {
+      std::this_thread::sleep_for(interval);
+      if (channel.has_room()) {
+        channel.send(control_kind::alive);
+      }
+    }
+  }).detach();
 }
 
 /// Skips exit handlers and static destructors, which belong to the process that was forked.
@@ -52,7 +74,7 @@ control_note next_order(control_channel& channel) {
 class hosted_node {
  public:
   hosted_node(const plan& planned, const node_settings& settings, control_channel& channel)
-      : channel_(channel) {
+      : plan_(planned), channel_(channel) {
     node_.emplace(planned, settings,
                   node_observer{.progress =
                                     [&channel](const json& report) {
@@ -74,7 +96,11 @@ class hosted_node {
     std::thread([this] { obey(); }).detach();
 
     const json report = node_->wait();
-    channel_.send(control_kind::ended, report);
+    json last_words{{"report", report}};
+    if (const setback* met = node_->setback_met()) {
+      last_words["setback"] = pack_setback(*met, plan_);
+    }
+    channel_.send(control_kind::ended, last_words);
     {
       const std::scoped_lock lock(mutex_);
       ended_ = true;
@@ -99,6 +125,7 @@ class hosted_node {
     }
   }
 
+  const plan& plan_;
   control_channel& channel_;
   std::optional<node> node_;
   std::mutex mutex_;
@@ -109,7 +136,7 @@ class hosted_node {
 
 void node_main(const plan& planned, const node_settings& settings, const run_folder& folder,
                control_channel& channel, pid_t launcher) {
-  const std::string pid_file = folder.pid_file(settings.rank);
+  const std::string pid_file = folder.pid_file(planned.cluster.launch_rank(settings.rank));
   own_pid_file = pid_file.c_str();
   die_with(launcher);
   static std::array<char, BUFSIZ> line;
@@ -118,6 +145,7 @@ void node_main(const plan& planned, const node_settings& settings, const run_fol
   std::optional<hosted_node> hosted;
   try {
     gpu::pin_thread(pthread_self(), settings.cores);  // Later threads inherit this.
+    show_life(channel, settings.node_timeout);
     hosted.emplace(planned, settings, channel).run();
     leave(0);
   } catch (const std::exception& error) {

@@ -110,15 +110,22 @@ std::optional<node_process::ending> node_process::reap() {
   }
   kill();
   const bool exited = end.si_code == CLD_EXITED;
-  return ending{exited && end.si_status == 0, describe({exited, end.si_status}, oom_kills_before_)};
+  return ending{exited && end.si_status == 0, !exited && end.si_status == SIGKILL,
+                describe({exited, end.si_status}, oom_kills_before_)};
+}
+
+void node_process::send_kill() const {
+  if (alive()) {
+    ::kill(-pid_, SIGKILL);
+    ::kill(pid_, SIGKILL);  // In case a stage has moved it to another group.
+  }
 }
 
 void node_process::kill() {
   if (!alive()) {
     return;
   }
-  ::kill(-pid_, SIGKILL);
-  ::kill(pid_, SIGKILL);  // In case a stage has moved it to another group.
+  send_kill();
   unlink(folder_.pid_file(rank_).c_str());
   while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }

@@ -23,6 +23,8 @@ class node_process {
   struct ending {
     /// It exited with status 0.
     bool clean = false;
+    /// By SIGKILL, which is never its own doing.
+    bool killed = false;
     /// Continues a sentence that begins with the node: "exited with status 3".
     std::string how;
   };
@@ -45,6 +47,8 @@ class node_process {
   void relay_output(launch_observer& observer);
   /// If the process has just ended, says how, and ends what it left running.
   std::optional<ending> reap();
+  /// Has the whole group end, without waiting.
+  void send_kill() const;
   /// Ends the whole group, and waits for the node.
   void kill();
   /// For a later node's fork, which must not keep this one's descriptors open.

@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <fmt/chrono.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
 #include "deploy/descriptor.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/journal/journal.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -37,16 +39,47 @@ void write_atomically(const fs::path& file, std::string_view content) {
   }
 }
 
+void write_json(const fs::path& file, const json& content) {
+  write_atomically(file, content.dump(2, ' ', false, json::error_handler_t::replace) + '\n');
+}
+
+void claim_unused(const fs::path& folder, const fs::path& as_named) {
+  if (fs::is_empty(folder) && fs::create_directory(folder / "nodes")) {
+    return;
+  }
+  throw pipeline_error(fmt::format(
+      "the run folder {} is already used. {} a new or empty one, or remove it.", as_named.string(),
+      fs::exists(journal::file_in(folder)) ? "Carry its run on with --resume, name" : "Name"));
+}
+
+/// Until its journal has begun, a run has made nothing else but `nodes`.
+void expect_run_or_nothing(const fs::path& folder, const fs::path& as_named) {
+  const auto comes_first = [&](const fs::path& entry) {
+    return entry.filename() == "nodes" ||
+           entry.string().starts_with(journal::file_in(folder).string());
+  };
+  if (!std::ranges::all_of(fs::directory_iterator(folder), comes_first) && !journal::peek(folder)) {
+    throw pipeline_error(
+        fmt::format("the folder {} holds files, but no journal of a run to resume. Name the run's "
+                    "folder with --out, or a new one.",
+                    as_named.string()));
+  }
+}
+
 }  // namespace
 
-run_folder::run_folder(const fs::path& wanted) {
+run_folder::run_folder(const fs::path& wanted, bool resume) {
+  if (resume && wanted.empty()) {
+    throw pipeline_error("--resume needs --out, the folder of the run to carry on");
+  }
   try {
     path_ = fs::absolute(wanted.empty() ? make_default_folder() : wanted);
     fs::create_directories(path_);
-    if (!fs::is_empty(path_) || !fs::create_directory(path_ / "nodes")) {
-      throw pipeline_error(
-          fmt::format("the run folder {} is already used. Name a new or empty one, or remove it.",
-                      wanted.string()));
+    if (resume) {
+      expect_run_or_nothing(path_, wanted);
+      fs::create_directory(path_ / "nodes");
+    } else {
+      claim_unused(path_, wanted);
     }
     path_ = fs::canonical(path_);
   } catch (const fs::filesystem_error& error) {
@@ -55,8 +88,11 @@ run_folder::run_folder(const fs::path& wanted) {
         "cannot make the run folder {}: {}{}", wanted.empty() ? "under ./runs" : wanted.string(),
         error.code().message(), advice.empty() ? ". Name another with --out." : advice));
   }
+  lock_.emplace(path_);
 }
 
+fs::path run_folder::report_file(const fs::path& folder) { return folder / "report.json"; }
+fs::path run_folder::status_file(const fs::path& folder) { return folder / "nodes/status.json"; }
 fs::path run_folder::log_file(int rank) const { return path_ / fmt::format("nodes/{}.log", rank); }
 fs::path run_folder::pid_file(int rank) const { return path_ / fmt::format("nodes/{}.pid", rank); }
 
@@ -65,8 +101,25 @@ void run_folder::write_pid(int rank, int pid) const {
 }
 
 void run_folder::write_report(const json& report) const {
-  write_atomically(path_ / "report.json",
-                   report.dump(2, ' ', false, json::error_handler_t::replace) + '\n');
+  write_json(report_file(path_), report);
+  unlink(status_file(path_).c_str());
+}
+
+void run_folder::try_to_write_status(const json& report) const {
+  try {
+    write_json(status_file(path_), report);
+  } catch (const std::system_error&) {
+    return;
+  }
+}
+
+void run_folder::forget_last_invocation() const {
+  fs::remove(report_file(path_));
+  for (const fs::path& entry : fs::directory_iterator(path_ / "nodes")) {
+    if (entry.extension() == ".pid") {
+      fs::remove(entry);
+    }
+  }
 }
 
 }  // namespace spillway::deploy

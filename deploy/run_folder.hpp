@@ -1,7 +1,10 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <spillway/task.hpp>
+
+#include "deploy/folder_lock.hpp"
 
 namespace spillway::deploy {
 
@@ -9,8 +12,13 @@ namespace spillway::deploy {
 class run_folder {
  public:
   /// Claims `wanted`, or a new folder under ./runs if that is an empty path. Of two runs that try
-  /// at once, one gets it. Throws pipeline_error if it is used or cannot be made.
-  explicit run_folder(const std::filesystem::path& wanted);
+  /// at once, one gets it. Throws pipeline_error if it cannot be made or another run has it, or if
+  /// it is used and there is no run in it to `resume`.
+  run_folder(const std::filesystem::path& wanted, bool resume);
+
+  static std::filesystem::path report_file(const std::filesystem::path& folder);
+  /// The report so far, of a run that is live or was killed.
+  static std::filesystem::path status_file(const std::filesystem::path& folder);
 
   /// Absolute.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
@@ -20,9 +28,19 @@ class run_folder {
   /// Each of these files appears whole or not at all. They throw std::system_error.
   void write_pid(int rank, int pid) const;
   void write_report(const json& report) const;
+  /// A full disk is left for those to report whose files matter.
+  void try_to_write_status(const json& report) const;
+  /// Removes its report and pid files.
+  void forget_last_invocation() const;
+
+  /// For a node's fork.
+  void disown() { lock_->disown(); }
+  /// Lets another run have the folder.
+  void release() { lock_.reset(); }
 
  private:
   std::filesystem::path path_;
+  std::optional<folder_lock> lock_;
 };
 
 }  // namespace spillway::deploy

@@ -3,30 +3,36 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
 
-constexpr auto longest_silence = 20s;
 constexpr auto wait_for_last_updates = 2s;
+/// Here figures matter less than that work flows again.
+constexpr auto wait_before_recovery = 500ms;
+/// For word of other broken links, which shows which end of the first is to blame.
+constexpr auto wait_for_witnesses = 1s;
 
 }  // namespace
 
 coordinator::announcement coordinator::receive(int rank, control_message message,
-                                               std::chrono::system_clock::time_point now) {
-  members_[rank].silent_ticks = 0;
+                                               std::chrono::system_clock::time_point origin) {
   if (auto* news = std::get_if<node_update>(&message)) {
     return update(rank, std::move(*news));
   }
   if (auto* failure = std::get_if<node_failure>(&message)) {
-    return end(run_status::failed, std::move(failure->cause));
+    return fail(std::move(*failure));
+  }
+  if (auto* link = std::get_if<broken_link>(&message)) {
+    return note_broken(rank, std::move(*link));
   }
   if (std::holds_alternative<node_ready>(message)) {
     members_[rank].ready = true;
     if (status_ == run_status::running && std::ranges::all_of(members_, &member::ready)) {
-      return begin_run{now};
+      return begin_run{origin};
     }
   }
   return std::nullopt;
@@ -51,36 +57,105 @@ coordinator::announcement coordinator::update(int rank, node_update news) {
   if (std::ranges::all_of(progress_, &node_progress::finished)) {
     return end(draining_ ? run_status::interrupted : run_status::done);
   }
-  if (auto stall = find_stall()) {
-    return end(run_status::failed, *std::move(stall));
+  if (status_ != run_status::running || broken_link_ || !has_stalled()) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  if (draining_) {
+    notice_ = "some accepted tasks are left for --resume: " + waits();
+    return end(run_status::interrupted);
+  }
+  return end(run_status::failed, "the run cannot go on: " + waits());
 }
 
 // Nothing can ever happen again once every node is at rest and no message is on its way.
-std::optional<std::string> coordinator::find_stall() const {
+bool coordinator::has_stalled() const {
   std::uint64_t on_their_way = 0;
-  std::vector<std::string> waits;
   for (std::size_t rank = 0; rank < members_.size(); ++rank) {
     if (members_[rank].updates_at_rest == 0) {
-      return std::nullopt;
+      return false;
     }
     on_their_way += progress_[rank].messages_sent - progress_[rank].messages_received;
-    for (const std::string& wait : progress_[rank].waits) {
-      if (std::ranges::count(waits, wait) == 0) {
-        waits.push_back(wait);
+  }
+  return on_their_way == 0;
+}
+
+std::string coordinator::waits() const {
+  std::vector<std::string> distinct;
+  for (const node_progress& node : progress_) {
+    for (const std::string& wait : node.waits) {
+      if (std::ranges::count(distinct, wait) == 0) {
+        distinct.push_back(wait);
       }
     }
   }
-  if (on_their_way != 0) {
-    return std::nullopt;
+  return fmt::to_string(fmt::join(distinct, "; "));
+}
+
+void coordinator::watch_for_slowness() {
+  std::uint64_t done = 0;
+  for (const node_progress& node : progress_) {
+    for (const stage_progress& stage : node.stages) {
+      done += stage.completed + stage.emitted + stage.failed;
+    }
   }
-  return fmt::format("the run cannot go on: {}", fmt::join(waits, "; "));
+  if (std::exchange(tasks_done_, done) != done ||
+      std::ranges::none_of(progress_, &node_progress::under_way)) {
+    without_progress_ = {};
+  } else if ((without_progress_ += update_interval) >= patience_) {
+    patience_ *= 2;
+    notice_ =
+        fmt::format("nothing has completed for {:g} s: {}", to_seconds(without_progress_), waits());
+  }
+}
+
+coordinator::announcement coordinator::fail(node_failure failure) {
+  if (failure.mendable && status_ == run_status::running) {
+    setback_ = setback{failure};
+  } else if (setback_) {
+    std::ranges::move(failure.strikes, std::back_inserter(setback_->failure.strikes));
+  }
+  return end(run_status::failed, std::move(failure.cause));
 }
 
 coordinator::announcement coordinator::lose(int rank, const std::string& cause) {
   members_[rank].gone = true;
+  if (rank != 0 && status_ == run_status::running) {
+    setback_ = setback{{cause}, {rank}};
+  }
   return end(run_status::failed, cause);
+}
+
+coordinator::announcement coordinator::note_broken(int rank, broken_link link) {
+  if (rank == 0 || link.peer == 0) {
+    return lose(std::max(rank, link.peer), link.cause);
+  }
+  members_[rank].has_complained = true;
+  members_[rank].cut_off_from.insert(link.peer);
+  members_[link.peer].cut_off_from.insert(rank);
+  if (!broken_link_) {
+    broken_link_ = std::move(link.cause);
+  }
+  return std::nullopt;
+}
+
+std::vector<int> coordinator::likeliest_to_blame() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    if (!members_[rank].cut_off_from.empty()) {
+      ranks.push_back(rank);
+    }
+  }
+  std::ranges::sort(ranks, std::greater(), [&](int rank) {
+    return std::tuple(members_[rank].cut_off_from.size(), !members_[rank].has_complained, rank);
+  });
+  return ranks;
+}
+
+std::optional<setback> coordinator::setback_met() const {
+  if (!setback_) {
+    return std::nullopt;
+  }
+  return setback{setback_->failure, setback_->suspects, progress_};
 }
 
 coordinator::announcement coordinator::drain() {
@@ -93,12 +168,10 @@ coordinator::announcement coordinator::tick() {
     ++ticks_since_end_;
     return std::nullopt;
   }
-  for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-    if (++members_[rank].silent_ticks * update_interval > longest_silence) {
-      return lose(static_cast<int>(rank),
-                  fmt::format("node {} has not answered for {} s: it is frozen or cut off", rank,
-                              longest_silence.count()));
-    }
+  watch_for_slowness();
+  if (broken_link_ && ++ticks_since_break_ * update_interval > wait_for_witnesses) {
+    setback_ = setback{{*broken_link_}, likeliest_to_blame()};
+    return end(run_status::failed, *broken_link_);
   }
   return std::nullopt;
 }
@@ -115,7 +188,8 @@ coordinator::announcement coordinator::end(run_status status, std::string error)
 bool coordinator::has_ended() const {
   return status_ != run_status::running &&
          (std::ranges::all_of(members_, &member::gone) ||
-          ticks_since_end_ * update_interval >= wait_for_last_updates);
+          ticks_since_end_ * update_interval >=
+              (setback_ ? wait_before_recovery : duration(wait_for_last_updates)));
 }
 
 }  // namespace spillway

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "runtime/cluster/peer_message.hpp"
+#include "runtime/cluster/setback.hpp"
 #include "runtime/observation/report.hpp"
 
 namespace spillway {
@@ -20,36 +22,60 @@ class coordinator {
 
   explicit coordinator(int nodes) : members_(nodes), progress_(nodes) {}
 
+  /// `origin` is the zero of run_time, should the run begin now.
   announcement receive(int rank, control_message message,
-                       std::chrono::system_clock::time_point now);
+                       std::chrono::system_clock::time_point origin);
+  /// The node is gone. New ones may carry on without it, unless it is rank 0.
   announcement lose(int rank, const std::string& cause);
   announcement drain();
   announcement tick();
+  /// A line for the user, if the last event gave one.
+  std::optional<std::string> take_notice() { return std::exchange(notice_, {}); }
 
   [[nodiscard]] bool has_ended() const;
   [[nodiscard]] run_status status() const { return status_; }
   [[nodiscard]] const std::string& error() const { return error_; }
   [[nodiscard]] const std::vector<node_progress>& progress() const { return progress_; }
+  /// If the run has failed in a way that new nodes might get past.
+  [[nodiscard]] std::optional<setback> setback_met() const;
 
  private:
+  static constexpr duration first_patience = std::chrono::minutes(1);
+
   struct member {
     bool ready = false;
     /// It has sent its last update, or is lost.
     bool gone = false;
-    /// Counted in ticks rather than time, so that a pause of the whole host blames no one.
-    int silent_ticks = 0;
+    /// The nodes that it has lost its link to, or that have lost theirs to it.
+    std::set<int> cut_off_from;
+    /// It has told of one of those itself, so it is not frozen.
+    bool has_complained = false;
     /// Updates in a row that showed it at rest, with no message in between.
     int updates_at_rest = 0;
   };
 
   announcement update(int rank, node_update news);
+  announcement fail(node_failure failure);
+  announcement note_broken(int rank, broken_link link);
+  [[nodiscard]] std::vector<int> likeliest_to_blame() const;
   announcement end(run_status status, std::string error = {});
-  [[nodiscard]] std::optional<std::string> find_stall() const;
+  [[nodiscard]] bool has_stalled() const;
+  [[nodiscard]] std::string waits() const;
+  void watch_for_slowness();
 
   std::vector<member> members_;
   std::vector<node_progress> progress_;
   run_status status_ = run_status::running;
   std::string error_;
+  std::optional<setback> setback_;
+  /// The first link between two other nodes to break, and the ticks since.
+  std::optional<std::string> broken_link_;
+  int ticks_since_break_ = 0;
+  /// What the stages had done at the last tick, and for how long that has held.
+  std::uint64_t tasks_done_ = 0;
+  duration without_progress_{};
+  duration patience_ = first_patience;
+  std::optional<std::string> notice_;
   bool draining_ = false;
   int ticks_since_end_ = 0;
 };

@@ -123,6 +123,7 @@ class encoder {
     to.setEnergyJoules(from.energy_joules);
     to.setFinished(from.finished);
     to.setAtRest(from.at_rest);
+    to.setUnderWay(from.under_way);
     to.setMessagesSent(from.messages_sent);
     to.setMessagesReceived(from.messages_received);
     write_all(to.initWaits(from.waits.size()), from.waits);
@@ -261,6 +262,10 @@ class encoder {
     to.setStage(from.stage);
     to.setFinished(from.finished);
     to.setPosition(from.position);
+    to.setCompleted(from.counts.completed);
+    to.setEmitted(from.counts.emitted);
+    to.setFailed(from.counts.failed);
+    to.setDropped(from.counts.dropped);
     write_all(to.initInstances(from.instances.size()), from.instances);
     write_all(to.initPublished(from.published.size()), from.published);
   }
@@ -461,6 +466,7 @@ class decoder {
             .energy_joules = from.getEnergyJoules(),
             .finished = from.getFinished(),
             .at_rest = from.getAtRest(),
+            .under_way = from.getUnderWay(),
             .messages_sent = from.getMessagesSent(),
             .messages_received = from.getMessagesReceived(),
             .waits = read_all<std::string>(from.getWaits())};
@@ -620,10 +626,12 @@ class decoder {
   }
 
   [[nodiscard]] saved_stage read(schema::SavedStage::Reader from) const {
-    saved_stage saved{.stage = stage(from.getStage()),
-                      .finished = from.getFinished(),
-                      .position = from.getPosition(),
-                      .instances = read_all<saved_instance>(from.getInstances())};
+    saved_stage saved{
+        .stage = stage(from.getStage()),
+        .finished = from.getFinished(),
+        .position = from.getPosition(),
+        .instances = read_all<saved_instance>(from.getInstances()),
+        .counts = {from.getCompleted(), from.getEmitted(), from.getFailed(), from.getDropped()}};
     for (const auto published : from.getPublished()) {
       saved.published[output(saved.stage, published.getOutput())] = read(published.getLatest());
     }

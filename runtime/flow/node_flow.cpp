@@ -120,10 +120,8 @@ void node_flow::finish(stage_id id) {
     if (planned.followers.empty() || stage.published[output].version > 0) {
       continue;
     }
-    if (draining_) {
-      fail(fmt::format(R"(the run was interrupted before "{}" had emitted what "{}" follows)",
-                       stage.planned.name, plan_.stages[planned.followers.front()].name));
-    } else {
+    // After an interruption the followers' tasks stay uncommitted, for the resumed run.
+    if (!draining_) {
       fail(fmt::format(R"(stage "{}" follows "{}{}{}", which ended without emitting anything)",
                        plan_.stages[planned.followers.front()].name, stage.planned.name,
                        planned.name.empty() ? "" : ".", planned.name));

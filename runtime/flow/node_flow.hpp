@@ -197,6 +197,7 @@ class node_flow {
   void sample(part_flow& part);
   [[nodiscard]] bool is_quiet(const part_flow& part) const;
   [[nodiscard]] bool is_obstructed(const stage_flow& stage) const;
+  static void count_by_epoch(stage_flow& stage, const stint& work);
   void receive_epoch_news(int peer, flow_message& message);
 
   // node_flow_rounds.cpp: replicas.
@@ -207,7 +208,7 @@ class node_flow {
   bool advance_rounds(stage_id id);
 
   // node_flow_progress.cpp
-  [[nodiscard]] std::optional<std::string> describe_wait(stage_id id) const;
+  [[nodiscard]] std::optional<std::string> describe_wait(stage_id id, run_time now) const;
 
   const plan& plan_;
   int rank_;

@@ -189,6 +189,34 @@ void node_flow::cut(part_flow& part, const epoch_order& order) {
   }
 }
 
+// Where a stint spans two epochs, its outputs are divided as its inputs are.
+void node_flow::count_by_epoch(stage_flow& stage, const stint& work) {
+  const stint_results& results = work.results;
+  std::uint64_t outputs = results.emitted;
+  if (stage.planned.kind.is_source) {
+    stage.counts[stage.epoch] += {.completed = results.latencies.size(), .emitted = outputs};
+    return;
+  }
+  std::uint64_t inputs = 0;
+  for (const auto& [epoch, tasks] : results.retired) {
+    inputs += tasks;
+  }
+  for (const auto& [epoch, tasks] : results.retired) {
+    const std::uint64_t share = outputs * tasks / std::max<std::uint64_t>(inputs, 1);
+    stage.counts[epoch] += {.completed = tasks, .emitted = share};
+    outputs -= share;
+    inputs -= tasks;
+  }
+  if (outputs > 0) {
+    stage.counts[results.deliveries.empty() ? work.epoch : results.deliveries.back().second.epoch]
+        .emitted += outputs;
+  }
+  for (const auto& [epoch, skipped] : results.skipped) {
+    --stage.counts[epoch].completed;
+    ++stage.counts[epoch].failed;
+  }
+}
+
 void node_flow::begin_saving(part_flow& part) {
   part_snapshot& snapshot = part.snapshot.emplace(part_snapshot{part.id});
   const auto is_newer = [&](const auto& skipped) { return skipped.first > part.report.epoch; };
@@ -213,6 +241,9 @@ void node_flow::begin_saving(part_flow& part) {
           std::exchange(stage.versions_saved[output], latest.version) < latest.version) {
         stage.snapshot.published[output] = latest;
       }
+    }
+    while (!stage.counts.empty() && stage.counts.begin()->first <= part.report.epoch) {
+      stage.snapshot.counts += stage.counts.extract(stage.counts.begin()).mapped();
     }
     if (stage.planned.kind.is_source) {
       continue;

@@ -209,6 +209,7 @@ void node_flow::drop_oldest(stage_id id, task_line& from, queue_size limit) {
 
 void node_flow::drop(stage_id id, const parcel& dropped) {
   ++progress_.stages[id].dropped;
+  ++stages_[id].counts[dropped.epoch].dropped;
   discard(id, dropped);
 }
 
@@ -228,6 +229,7 @@ void node_flow::refuse_keyless(stage_id id, std::span<parcel> together) {
   const std::string cause = why_no_key(together.front().item, *stage.planned.key);
   for (const parcel& each : together) {
     ++progress_.stages[id].failed;
+    ++stages_[id].counts[each.epoch].failed;
     if (!stage.planned.skips_failures) {
       fail(fmt::format(R"(stage "{}" failed on task {}: {})", stage.planned.name, each.item.id(),
                        cause));

@@ -23,10 +23,13 @@ void node_flow::account(const stint& work, occupancy held) {
   }
 }
 
-std::optional<std::string> node_flow::describe_wait(stage_id id) const {
+std::optional<std::string> node_flow::describe_wait(stage_id id, run_time now) const {
   const stage_flow& stage = stages_[id];
   if (!(stage.hosted || stage.hands) || stage.finished) {
     return std::nullopt;
+  }
+  if (stage.running() > 0) {
+    return fmt::format(R"("{}" is in a step)", stage.planned.name);
   }
   if (const followed_output* leader = stage.hosted ? missing_leader(stage) : nullptr) {
     return fmt::format(R"("{}" waits for a first version of "{}")", stage.planned.name,
@@ -35,6 +38,19 @@ std::optional<std::string> node_flow::describe_wait(stage_id id) const {
   if (const auto consumer = blocked_by(id)) {
     return fmt::format(R"("{}" waits for room in the queue of "{}")", stage.planned.name,
                        plan_.stages[*consumer].name);
+  }
+  for (device_id device = 0; device < stage.instances.size(); ++device) {
+    if (next(id, device, now)) {
+      return fmt::format(R"("{}" waits for its turn on a device)", stage.planned.name);
+    }
+  }
+  if (stage.planned.kind.is_source) {
+    return fmt::format(
+        R"("{}" waits for {})", stage.planned.name,
+        stage.saving || stage.position >= stage.allowance ? "a commit" : "its next task");
+  }
+  if (stage.awaits_outside()) {
+    return fmt::format(R"("{}" waits for deferred tasks, or sleeps)", stage.planned.name);
   }
   if (stage.order && stage.order->waiting().tasks > 0) {
     const order_front& front = stage.order->fronts().front();
@@ -63,9 +79,9 @@ node_progress node_flow::progress(run_time now) const {
       result.at_rest = result.at_rest && stage.instances[device].running() == 0 &&
                        !next(id, device, now) && next_wake(id, now) == never;
     }
-  }
-  for (stage_id id = 0; result.at_rest && id < stages_.size(); ++id) {
-    if (auto wait = describe_wait(id)) {
+    result.under_way = result.under_way || (!stage.planned.kind.is_source &&
+                                            (stage.running() > 0 || stage.awaits_outside()));
+    if (auto wait = describe_wait(id, now)) {
       result.waits.push_back(*std::move(wait));
     }
   }

@@ -265,6 +265,7 @@ void node_flow::absorb(stint& work) {
   }
   const bool is_source = stage.planned.kind.is_source;
   stage.position += is_source ? results.emitted : 0;
+  count_by_epoch(stage, work);
   for (auto& [consumer, content] : results.deliveries) {
     content.queued_at = now_;
     content.epoch = is_source ? stage.epoch : content.epoch;

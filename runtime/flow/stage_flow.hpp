@@ -99,6 +99,8 @@ struct stage_flow {
   bool saving = false;
   /// Its share of the next snapshot.
   saved_stage snapshot;
+  /// What no snapshot has counted yet, by epoch.
+  std::map<std::uint64_t, work_counts> counts;
   std::vector<std::uint64_t> versions_saved;
   intake_gauge gauge;
   /// For instances with no key that have yet to start, by name.

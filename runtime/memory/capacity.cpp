@@ -84,7 +84,8 @@ std::string device_in_words(const cluster_shape& cluster, int rank, device_id de
   const std::string name = device == host_device_id
                                ? "the host"
                                : fmt::format("GPU {}", cluster.gpu(rank, device).ordinal);
-  return cluster.cores.size() > 1 ? fmt::format("{} of node {}", name, rank) : name;
+  return cluster.cores.size() > 1 ? fmt::format("{} of node {}", name, cluster.launch_rank(rank))
+                                  : name;
 }
 
 std::string size_in_words(std::size_t bytes) {

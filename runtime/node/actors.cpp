@@ -66,7 +66,10 @@ struct node_actors::cast {
   void obey(const control_message& order);
   void announce(const coordinator::announcement& news);
   [[nodiscard]] json report() const;
-  void end(json final_report);
+  void end(json final_report, std::optional<setback> met = {});
+  [[nodiscard]] std::string name_of(int rank) const {
+    return "node " + std::to_string(planned.cluster.launch_rank(rank));
+  }
 
   const plan& planned;
   const node_settings& settings;
@@ -127,7 +130,7 @@ caf::actor node_actors::cast::spawn(Behaviour behaviour) {
   const std::function<caf::behavior(caf::event_based_actor*)> begin =
       [this, behaviour](caf::event_based_actor* self) {
         self->set_exception_handler([this, self](std::exception_ptr& thrown) -> caf::error {
-          std::string cause = "node " + std::to_string(settings.rank) + " failed";
+          std::string cause = name_of(settings.rank) + " failed";
           try {
             std::rethrow_exception(thrown);
           } catch (const std::exception& error) {
@@ -176,9 +179,8 @@ caf::behavior node_actors::cast::front(int peer) {
     try {
       world.send(peer, *message);
     } catch (const std::exception& error) {
-      tell_coordinator(node_failure{"node " + std::to_string(settings.rank) +
-                                    " cannot send to node " + std::to_string(peer) + ": " +
-                                    error.what()});
+      tell_coordinator(node_failure{name_of(settings.rank) + " cannot send to " + name_of(peer) +
+                                    ": " + error.what()});
     }
     if (update != nullptr && update->last) {
       end(nullptr);
@@ -199,16 +201,14 @@ caf::behavior node_actors::cast::take_part(caf::event_based_actor* self) {
       [this](report_atom) { tell_coordinator(node_update{work.progress()}); },
       [this](const control& order) { obey(*order); },
       [this, self](lose_atom, int peer, const std::string& cause) {
-        if (settings.rank == 0) {
-          self->delayed_send(leader, wait_for_better_cause, lose_atom::value, peer, cause);
-        } else if (peer == 0) {
+        if (peer == 0) {
           work.halt();
-          end(nullptr);
+          end(nullptr, setback{{cause}, {settings.rank}});
         } else {
-          self->delayed_send(self, wait_for_better_cause, cause);
+          self->delayed_send(self, wait_for_better_cause, peer, cause);
         }
       },
-      [this](const std::string& failure) { tell_coordinator(node_failure{failure}); },
+      [this](int peer, const std::string& cause) { tell_coordinator(broken_link{peer, cause}); },
   };
 }
 
@@ -234,7 +234,10 @@ caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
         self->delayed_send(self, update_interval, tick_atom::value);
       },
       [this](int rank, const control& message) {
-        announce(run_state.receive(rank, std::move(*message), std::chrono::system_clock::now()));
+        // A run that begins now has its clock where the last commit left it.
+        const auto origin = std::chrono::system_clock::now() -
+                            (settings.restored ? settings.restored->time : run_time());
+        announce(run_state.receive(rank, std::move(*message), origin));
       },
       [this](drain_atom) { announce(run_state.drain()); },
       [this](lose_atom, int rank, const std::string& cause) {
@@ -250,14 +253,17 @@ void node_actors::cast::announce(const coordinator::announcement& news) {
     }
     caf::anon_send(member, std::make_shared<control_message>(*news));
   }
+  if (const auto line = run_state.take_notice()) {
+    world.notice(*line);
+  }
   if (run_state.has_ended() && !ended) {
-    end(report());
+    end(report(), run_state.setback_met());
   }
 }
 
 json node_actors::cast::report() const {
   return make_report(planned, run_state.progress(), settings.cores_in_run, run_state.status(),
-                     run_state.error());
+                     run_state.error(), settings.history ? *settings.history : run_history());
 }
 
 void node_actors::cast::tell_coordinator(control_message message) {
@@ -268,9 +274,9 @@ void node_actors::cast::tell_coordinator(control_message message) {
   }
 }
 
-void node_actors::cast::end(json final_report) {
+void node_actors::cast::end(json final_report, std::optional<setback> met) {
   if (!ended.exchange(true)) {
-    world.ended(std::move(final_report));
+    world.ended(std::move(final_report), std::move(met));
   }
 }
 

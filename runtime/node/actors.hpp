@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/cluster/peer_message.hpp"
+#include "runtime/cluster/setback.hpp"
 #include "runtime/node/node.hpp"
 
 namespace spillway {
@@ -27,8 +27,9 @@ class node_actors {
     /// Called by one peer's actor at a time. What it throws fails the run.
     std::function<void(int peer, const peer_message&)> send;
     std::function<void(const json& report)> progress;
+    std::function<void(const std::string& line)> notice;
     /// Once. The report is null except on rank 0.
-    std::function<void(json report)> ended;
+    std::function<void(json report, std::optional<setback> met)> ended;
   };
 
   /// The references must outlive it.

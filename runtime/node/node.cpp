@@ -9,8 +9,11 @@
 
 #include "runtime/cluster/wire.hpp"
 #include "runtime/cluster/wire_terms.hpp"
+#include "runtime/journal/journal_writer.hpp"
 #include "runtime/node/actors.hpp"
 #include "runtime/node/engine.hpp"
+#include "runtime/node/heartbeats.hpp"
+#include "runtime/observation/report.hpp"
 
 namespace spillway {
 
@@ -21,25 +24,35 @@ struct node::parts {
   ~parts();
 
   engine::listener engine_listener();
+  heartbeats::outside heartbeat_links();
+  void notify(const std::string& line);
+  void open_journal();
+  void send(int peer, transport::message outgoing);
   void receive(int peer, const transport::message& incoming);
   void lose_link(int peer, std::string_view cause);
 
+  const plan& run_plan;
   node_settings settings;
   node_observer observer;
   spdlog::logger log;
   std::promise<json> report;
+  std::optional<setback> met;
   std::unique_ptr<transport::messenger> messenger;
   wire_codec codec;
+  heartbeats pulse;
   engine work;
   node_actors actors;
-  std::vector<std::future<void>> acknowledgements;
+  /// On rank 0, once it has started.
+  std::optional<journal_writer> journal;
 };
 
 node::parts::parts(const plan& planned, node_settings own, node_observer watcher)
-    : settings(std::move(own)),
+    : run_plan(planned),
+      settings(std::move(own)),
       observer(std::move(watcher)),
       log("node", std::make_shared<spdlog::sinks::basic_file_sink_mt>(
-                      settings.out / "nodes" / fmt::format("{}.log", settings.rank))),
+                      settings.out / "nodes" /
+                      fmt::format("{}.log", planned.cluster.launch_rank(settings.rank)))),
       messenger(planned.nodes() > 1
                     ? std::make_unique<transport::messenger>(
                           settings.rank, transport::credentials{.run_id = settings.run_id,
@@ -47,23 +60,30 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
                                                                 .terms = wire_terms(planned)})
                     : nullptr),
       codec(planned, messenger && messenger->reads_gpu_memory()),
+      pulse(settings.rank, planned.nodes(), settings.node_timeout, heartbeat_links()),
       work(planned, settings, engine_listener()),
       actors(planned, settings, work,
              {.send =
                   [this](int peer, const peer_message& outgoing) {
-                    messenger->send(peer, codec.encode(outgoing, peer));
+                    send(peer, codec.encode(outgoing, peer));
                   },
               .progress = observer.progress,
-              .ended = [this](json final_report) { report.set_value(std::move(final_report)); }}) {
+              .notice = [this](const std::string& line) { notify(line); },
+              .ended =
+                  [this](json final_report, std::optional<setback> cause) {
+                    met = std::move(cause);
+                    report.set_value(std::move(final_report));
+                  }}) {
   log.set_pattern("%Y-%m-%d %H:%M:%S.%e %v");
   log.flush_on(spdlog::level::info);
-  log.info("node {} of {} runs \"{}\" on cores {}", settings.rank, planned.nodes(), planned.name,
-           fmt::join(settings.cores, ", "));
+  log.info("node {} runs \"{}\" on cores {}", planned.cluster.launch_rank(settings.rank),
+           planned.name, fmt::join(settings.cores, ", "));
 }
 
-// The actors go first, so the engine and the messenger must have stopped calling them.
+// The actors go first, so the threads that call them must have stopped.
 node::parts::~parts() {
   work.halt();
+  pulse.stop();
   if (messenger) {
     messenger->close({});
   }
@@ -73,46 +93,75 @@ engine::listener node::parts::engine_listener() {
   return {.send = [this](int peer, flow_message message) { actors.send(peer, std::move(message)); },
           .became_active = [this] { actors.engine_became_active(); },
           .ended = [this](const auto& failure) { actors.engine_ended(failure); },
-          .commit =
-              [this](const commit& whole) {
-                acknowledgements.push_back(std::async(
-                    std::launch::async, [this, part = whole.part] { work.committed(part); }));
-              },
-          .notify =
-              [this](const std::string& line) {
-                log.info("{}", line);
-                if (observer.notice) {
-                  observer.notice(line);
-                }
-              },
+          .commit = [this](commit whole) { journal->submit(std::move(whole)); },
+          .notify = [this](const std::string& line) { notify(line); },
           .send_piece =
               [this](int peer, const transport::collective_piece& piece) {
                 transport::message outgoing = codec.encode(piece);
                 outgoing.lends = piece.lends;
                 outgoing.fills = piece.fills;
-                messenger->send(peer, std::move(outgoing));
+                send(peer, std::move(outgoing));
               }};
 }
 
+heartbeats::outside node::parts::heartbeat_links() {
+  return {
+      .send = [this](int peer, heartbeat beat) { messenger->send(peer, codec.encode(beat)); },
+      .fell_silent =
+          [this](int peer) {
+            actors.link_failed(
+                peer,
+                fmt::format(
+                    "node {} is unresponsive or cut off: node {} has not heard from it for {:g} s",
+                    run_plan.cluster.launch_rank(peer), run_plan.cluster.launch_rank(settings.rank),
+                    to_seconds(settings.node_timeout)));
+          }};
+}
+
+void node::parts::notify(const std::string& line) {
+  log.info("{}", line);
+  if (observer.notice) {
+    observer.notice(line);
+  }
+}
+
+void node::parts::open_journal() {
+  journal.emplace(settings.out, run_plan,
+                  journal_writer::listener{
+                      .durable = [this](stage_id part) { work.committed(part); },
+                      .failed = [this](const std::string& cause) { actors.fail({cause}); }});
+}
+
+void node::parts::send(int peer, transport::message outgoing) {
+  pulse.about_to_send(peer, outgoing);
+  messenger->send(peer, std::move(outgoing));
+}
+
 void node::parts::receive(int peer, const transport::message& incoming) {
+  pulse.began_receiving();
+  std::uint64_t bytes_following = 0;
   try {
     peer_message message = codec.decode(incoming, &work.memory());
     if (auto* flow = std::get_if<flow_message>(&message)) {
       work.receive(peer, std::move(*flow));
     } else if (auto* piece = std::get_if<transport::collective_piece>(&message)) {
       work.receive(std::move(*piece));
+    } else if (auto* beat = std::get_if<heartbeat>(&std::get<control_message>(message))) {
+      bytes_following = beat->bytes_following;
     } else {
       actors.receive(peer, std::get<control_message>(std::move(message)));
     }
   } catch (const std::exception& error) {
     lose_link(peer, error.what());
   }
+  pulse.received(peer, bytes_following);
 }
 
 void node::parts::lose_link(int peer, std::string_view cause) {
-  log.info("the link to node {} is lost: {}", peer, cause);
-  actors.link_failed(
-      peer, fmt::format("node {} lost its link to node {}: {}", settings.rank, peer, cause));
+  const int own = run_plan.cluster.launch_rank(settings.rank);
+  const int other = run_plan.cluster.launch_rank(peer);
+  log.info("the link to node {} is lost: {}", other, cause);
+  actors.link_failed(peer, fmt::format("node {} lost its link to node {}: {}", own, other, cause));
 }
 
 node::node(const plan& planned, node_settings settings, node_observer observer)
@@ -124,12 +173,16 @@ std::string node::address() const { return parts_->messenger ? parts_->messenger
 
 void node::start(const std::vector<std::string>& addresses) {
   parts& own = *parts_;
+  if (own.settings.rank == 0) {
+    own.open_journal();
+  }
   if (own.messenger) {
     own.messenger->connect(
         addresses,
         {.received = [&own](int peer,
                             const transport::message& incoming) { own.receive(peer, incoming); },
          .lost = [&own](int peer, const std::string& cause) { own.lose_link(peer, cause); }});
+    own.pulse.start();
   }
   own.actors.join();
 }
@@ -140,12 +193,22 @@ void node::lose(int rank, const std::string& cause) { parts_->actors.lose(rank, 
 
 json node::wait() {
   json report = parts_->report.get_future().get();
+  // Work that is about to be done again is not worth waiting for, and nor are lost peers.
+  const bool tidies_up = !parts_->met;
+  if (tidies_up && parts_->journal) {
+    if (const auto failure = parts_->journal->close(); failure && !report.contains("error")) {
+      mark_failed(report, *failure);
+    }
+  }
   parts_->log.info("the run has ended{}",
                    report.contains("error") ? ": " + report["error"].get<std::string>() : "");
-  if (parts_->messenger) {
+  parts_->pulse.stop();
+  if (tidies_up && parts_->messenger) {
     parts_->messenger->close(std::chrono::seconds(1));
   }
   return report;
 }
+
+const setback* node::setback_met() const { return parts_->met ? &*parts_->met : nullptr; }
 
 }  // namespace spillway

@@ -13,6 +13,11 @@
 
 namespace spillway {
 
+struct run_history;
+struct setback;
+
+inline constexpr duration default_node_timeout = std::chrono::seconds(5);
+
 struct node_settings {
   int rank = 0;
   /// Tells this run's messages from any other's.
@@ -27,6 +32,10 @@ struct node_settings {
   std::filesystem::path out;
   /// What the run starts from. If null, it commits nothing.
   std::shared_ptr<const restore_point> restored = std::make_shared<restore_point>();
+  /// For the report. Null if there was no earlier generation.
+  std::shared_ptr<const run_history> history = {};
+  /// How long a peer may be silent.
+  duration node_timeout = default_node_timeout;
 };
 
 /// Called from the node's threads.
@@ -54,12 +63,15 @@ class node {
 
   /// On rank 0, from any thread: ends the sources, and completes what they have emitted.
   void drain();
-  /// On rank 0, from any thread: a node's process has ended unasked, so the run fails.
+  /// On rank 0, from any thread: a node has died or frozen, so this generation ends.
   void lose(int rank, const std::string& cause);
 
   /// Blocks until the run has ended. Rank 0 returns the report, and the others null. After a
   /// failure, steps may still be running.
   json wait();
+  /// After `wait`: null unless new nodes might carry on. Other ranks than 0 have one if they were
+  /// cut off from it.
+  [[nodiscard]] const setback* setback_met() const;
 
  private:
   struct parts;

@@ -43,9 +43,11 @@ struct node_progress {
 
   /// Nothing here can move until a message comes.
   bool at_rest = false;
+  /// A stage other than a source is in a step, or holds deferred tasks.
+  bool under_way = false;
   std::uint64_t messages_sent = 0;
   std::uint64_t messages_received = 0;
-  /// While at rest, what each stage with work is waiting for.
+  /// What each unfinished stage is doing, or waits for.
   std::vector<std::string> waits;
 };
 

@@ -1,5 +1,7 @@
 #include "runtime/observation/report.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -11,8 +13,6 @@
 namespace spillway {
 namespace {
 
-constexpr int report_format = 1;
-
 double rounded(double value) { return std::round(value * 1e6) / 1e6; }
 
 void add(stage_progress& total, const stage_progress& part) {
@@ -21,10 +21,12 @@ void add(stage_progress& total, const stage_progress& part) {
   total.emitted += part.emitted;
   total.retried += part.retried;
   total.spilled += part.spilled;
+  total.dropped += part.dropped;
   total.late += part.late;
   total.queued += part.queued;
   total.busy += part.busy;
   total.borrowed += part.borrowed;
+  total.overflowed += part.overflowed;
   total.occupied += part.occupied;
   total.latency.merge(part.latency);
 }
@@ -58,6 +60,7 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
                  {"emitted", total.emitted},
                  {"failed", total.failed},
                  {"retried", total.retried},
+                 {"dropped", total.dropped},
                  {"queued", total.queued},
                  {"spilled", total.spilled},
                  {"busy_seconds", rounded(to_seconds(total.busy))},
@@ -72,10 +75,74 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
   return report;
 }
 
+void add_nodes(json& report, const run_history& history) {
+  std::vector<int> lost;
+  for (const run_history::recovery& each : history.recoveries) {
+    report["recoveries"].push_back({{"seconds", rounded(to_seconds(each.at))},
+                                    {"cause", each.cause},
+                                    {"lost_nodes", each.lost}});
+    lost.insert(lost.end(), each.lost.begin(), each.lost.end());
+  }
+  for (const auto& [rank, completed] : history.completed) {
+    report["nodes"].push_back({{"rank", rank}, {"completed", completed}});
+    if (std::ranges::count(lost, rank) > 0) {
+      report["nodes"].back()["lost"] = true;
+    }
+  }
+}
+
+/// Each sentence once, with the nodes where it holds unless that is all of them.
+json waits_of(const plan& planned, const std::vector<node_progress>& nodes) {
+  std::vector<std::string> sentences;
+  std::map<std::string, std::vector<int>> ranks;
+  for (int rank = 0; rank < std::ssize(nodes); ++rank) {
+    for (const std::string& wait : nodes[rank].waits) {
+      if (!ranks.contains(wait)) {
+        sentences.push_back(wait);
+      }
+      ranks[wait].push_back(planned.cluster.launch_rank(rank));
+    }
+  }
+  for (std::string& wait : sentences) {
+    if (const std::vector<int>& where = ranks[wait]; where.size() < nodes.size()) {
+      wait += fmt::format(" (node{} {})", where.size() > 1 ? "s" : "", fmt::join(where, ", "));
+    }
+  }
+  return sentences;
+}
+
 }  // namespace
 
+void add_generation(run_history& to, const plan& planned, const std::vector<node_progress>& nodes,
+                    int cores_in_run) {
+  to.stages.resize(planned.stages.size());
+  for (stage_progress& stage : to.stages) {
+    stage.queued = 0;
+  }
+  run_time first = never;
+  run_time last{};
+  for (int rank = 0; rank < planned.nodes(); ++rank) {
+    std::uint64_t& completed = to.completed[planned.cluster.launch_rank(rank)];
+    if (rank >= std::ssize(nodes)) {
+      continue;
+    }
+    const node_progress& node = nodes[rank];
+    for (stage_id id = 0; id < node.stages.size(); ++id) {
+      add(to.stages[id], node.stages[id]);
+      completed += planned.stages[id].takes_partition() ? node.stages[id].completed : 0;
+    }
+    first = std::min(first, node.first_task);
+    last = std::max(last, node.last_task);
+    to.energy_joules += node.energy_joules;
+  }
+  const duration span = first < last ? last - first : duration();
+  to.span += span;
+  to.device_seconds +=
+      to_seconds(span) * capacity_of(planned, count_devices(planned, cores_in_run));
+}
+
 json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
-                 run_status status, const std::string& error) {
+                 run_status status, const std::string& error, run_history history) {
   const device_counts devices = count_devices(planned, cores_in_run);
   constexpr std::array status_names{"running", "done", "interrupted", "failed"};
   json report = {
@@ -84,52 +151,42 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
       {"cores", cores_in_run},    {"gpus", devices.gpus}};
   if (status == run_status::failed) {
     report["error"] = error;
+  } else if (status == run_status::running) {
+    report["waits"] = waits_of(planned, nodes);
   }
 
-  std::vector<stage_progress> totals(planned.stages.size());
-  run_time first = never;
-  run_time last{};
+  add_generation(history, planned, nodes, cores_in_run);
+  add_nodes(report, history);
   duration busy{};
-  for (std::size_t rank = 0; rank < planned.cluster.cores.size(); ++rank) {
-    std::uint64_t completed = 0;
-    for (stage_id id = 0; rank < nodes.size() && id < nodes[rank].stages.size(); ++id) {
-      const stage_progress& part = nodes[rank].stages[id];
-      add(totals[id], part);
-      if (planned.stages[id].takes_partition()) {
-        completed += part.completed;
-        busy += part.busy - part.overflowed;
-      }
-      first = std::min(first, nodes[rank].first_task);
-      last = std::max(last, nodes[rank].last_task);
-    }
-    report["nodes"].push_back({{"rank", rank}, {"completed", completed}});
+  for (stage_id id = 0; id < planned.stages.size(); ++id) {
+    const planned_stage& stage = planned.stages[id];
+    const stage_progress& total = history.stages[id];
+    report["order"].push_back(stage.name);
+    report["stages"][stage.name] = stage_report(stage, total);
+    busy += stage.takes_partition() ? total.busy - total.overflowed : duration();
   }
-  for (stage_id id = 0; id < totals.size(); ++id) {
-    report["order"].push_back(planned.stages[id].name);
-    report["stages"][planned.stages[id].name] = stage_report(planned.stages[id], totals[id]);
+  if (history.energy_joules > 0) {
+    report["energy_joules"] = rounded(history.energy_joules);
   }
 
-  double energy = 0;
-  for (const node_progress& node : nodes) {
-    energy += node.energy_joules;
-  }
-  if (energy > 0) {
-    report["energy_joules"] = rounded(energy);
-  }
-
-  const duration span = first < last ? last - first : duration();
-  report["seconds"] = rounded(to_seconds(span));
+  report["seconds"] = rounded(to_seconds(history.span));
   // Starting a stage is busy time too, and may come before the first task.
-  report["utilization"] =
-      first < last ? rounded(std::min(
-                         to_seconds(busy) / to_seconds(span) / capacity_of(planned, devices), 1.0))
-                   : 0;
-  const auto limit = find_bottleneck(planned, totals, devices, span);
+  report["utilization"] = history.device_seconds > 0
+                              ? rounded(std::min(to_seconds(busy) / history.device_seconds, 1.0))
+                              : 0;
+  const auto limit = find_bottleneck(planned, history.stages, devices, history.span);
   if (limit && status != run_status::failed) {
     report["bottleneck"] = {{"stage", planned.stages[limit->stage].name},
                             {"reason", limit->reason}};
   }
   return report;
+}
+
+void mark_failed(json& report, const std::string& cause) {
+  report["status"] = "failed";
+  report["error"] = cause;
+  report.erase("bottleneck");
+  report.erase("waits");
 }
 
 }  // namespace spillway

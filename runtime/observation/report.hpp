@@ -4,16 +4,24 @@
 #include <string>
 #include <vector>
 
-#include "runtime/observation/node_progress.hpp"
+#include "runtime/observation/run_history.hpp"
 #include "runtime/pipeline/plan.hpp"
 
 namespace spillway {
+
+inline constexpr int report_format = 1;
 
 enum class run_status { running, done, interrupted, failed };
 
 /// The content of `report.json`, as docs/report.md defines it. `nodes` is by rank; a node that has
 /// said nothing yet may be missing or have no stages.
 json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
-                 run_status status, const std::string& error = {});
+                 run_status status, const std::string& error = {}, run_history history = {});
+
+void mark_failed(json& report, const std::string& cause);
+
+/// Adds what a generation of nodes has done. The arguments are as above.
+void add_generation(run_history& to, const plan& planned, const std::vector<node_progress>& nodes,
+                    int cores_in_run);
 
 }  // namespace spillway

@@ -161,6 +161,9 @@ std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
                     stage.replicas, stage.replicas == 1 ? "" : "s", stage.replicas * stage.batch,
                     stage.replicas * stage.batch == 1 ? "" : "s");
   }
+  if (stage.has_unsaved_state()) {
+    notes += unsaved_state_note(stage) + '\n';
+  }
   if (stage.queue_stretches) {
     notes += fmt::format(
         "The queue of \"{}\" may pass its limit until the first version of what it follows "
@@ -171,6 +174,13 @@ std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
 }
 
 }  // namespace
+
+std::string unsaved_state_note(const planned_stage& stage) {
+  return fmt::format(
+      "\"{}\" seems to keep state and has no save(), so its part of the pipeline commits only at "
+      "the end, and starts over after a failure. Give it save() and restore().",
+      stage.name);
+}
 
 std::string explain(const plan& planned) {
   const auto senders = senders_of(planned);

@@ -39,7 +39,7 @@ std::vector<std::string> wanted_kinds(const stage_entry& stage) {
   std::vector<int> ranks_with_one;
   for (int rank = 0; rank < std::ssize(cluster.cores); ++rank) {
     if (has_gpu(cluster, rank)) {
-      ranks_with_one.push_back(rank);
+      ranks_with_one.push_back(cluster.launch_rank(rank));
     }
   }
   if (!ranks_with_one.empty()) {
@@ -83,8 +83,26 @@ void choose_kind(stage_needs& needs, const stage_entry& stage, const cluster_sha
   needs.may_overflow = kinds.size() > 1 && stage.find("devices");
 }
 
+/// The present ranks of the nodes that were launched as `named` and have not been lost.
+std::vector<int> survivors_of(const std::vector<int>& named, const stage_entry& stage,
+                              const std::vector<int>& launch_ranks) {
+  std::vector<int> ranks;
+  for (const int each : named) {
+    if (const auto found = std::ranges::find(launch_ranks, each); found != launch_ranks.end()) {
+      ranks.push_back(static_cast<int>(found - launch_ranks.begin()));
+    }
+  }
+  if (ranks.empty()) {
+    stage.refuse("nodes", fmt::format("it has nowhere to run, since its nodes are [{}]",
+                                      fmt::join(named, ", ")));
+  }
+  return ranks;
+}
+
 /// In the order written, each once.
-std::vector<int> allowed_ranks(const stage_entry& stage, std::size_t node_count) {
+std::vector<int> allowed_ranks(const stage_entry& stage, const cluster_shape& cluster) {
+  const std::size_t node_count = cluster.cores.size();
+  const bool has_lost_nodes = !cluster.launch_ranks.empty();
   std::vector<int> ranks;
   const auto nodes = stage.find("nodes");
   if (!nodes) {
@@ -92,25 +110,23 @@ std::vector<int> allowed_ranks(const stage_entry& stage, std::size_t node_count)
     std::iota(ranks.begin(), ranks.end(), 0);
     return ranks;
   }
-  std::vector<bool> listed(node_count);
   for (const setting_reader& item : nodes->items()) {
     const auto rank =
         static_cast<std::size_t>(item.whole_number(0, std::numeric_limits<int>::max()));
-    if (rank >= node_count) {
+    if (rank >= node_count && !has_lost_nodes) {
       item.refuse(
           fmt::format("names rank {}, but the run has {}, and ranks count from 0. Name "
                       "another, or run with --nodes {}.",
                       rank, counted(node_count, "node"), rank + 1));
     }
-    if (!listed[rank]) {
-      listed[rank] = true;
+    if (std::ranges::count(ranks, static_cast<int>(rank)) == 0) {
       ranks.push_back(static_cast<int>(rank));
     }
   }
   if (ranks.empty()) {
     nodes->must_be("a list of ranks, like [1]");
   }
-  return ranks;
+  return has_lost_nodes ? survivors_of(ranks, stage, cluster.launch_ranks) : ranks;
 }
 
 std::vector<int> ranks_for_role(const std::vector<int>& allowed, const stage_entry& stage) {
@@ -143,7 +159,8 @@ void keep_nodes_that_fit(stage_needs& needs, const stage_entry& stage,
         "width",
         fmt::format("it needs {} for one step, but the largest node that it can run on "
                     "(rank {}) has {}. Lower its width, or give that node more {}s.{}",
-                    counted(width, unit), largest, counted(size_of(largest), unit), unit,
+                    counted(width, unit), cluster.launch_rank(largest),
+                    counted(size_of(largest), unit), unit,
                     could_use_cpu ? R"( If you meant cores, set its devices to ["cpu"].)" : ""));
   }
   std::erase_if(needs.candidates, [&](int rank) { return size_of(rank) < width; });
@@ -194,7 +211,7 @@ std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
   std::map<std::pair<gpu::device_kind, int>, double> stated;
   for (const stage_entry& stage : stages) {
     stage_needs& needs = all_needs.emplace_back();
-    needs.allowed = allowed_ranks(stage, node_count);
+    needs.allowed = allowed_ranks(stage, cluster);
     needs.candidates = ranks_for_role(needs.allowed, stage);
     if (const auto width = stage.find("width")) {
       needs.width = width->number();

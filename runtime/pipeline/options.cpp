@@ -23,8 +23,11 @@ struct stage_maker::recipe {
 struct detail::options_state {
   explicit options_state(std::shared_ptr<const stage_maker::recipe> of) : stage(std::move(of)) {}
 
-  void note_asked(std::string_view key) {
+  void note_asked(std::string_view key, bool as_path) {
     const std::scoped_lock lock(mutex_);
+    if (as_path && std::ranges::count(paths_, key) == 0) {
+      paths_.emplace_back(key);
+    }
     if (std::ranges::count(asked_, key) == 0) {
       asked_.emplace_back(key);
     }
@@ -33,6 +36,11 @@ struct detail::options_state {
   [[nodiscard]] std::vector<std::string> asked() {
     const std::scoped_lock lock(mutex_);
     return asked_;
+  }
+
+  [[nodiscard]] std::vector<std::string> asked_as_paths() {
+    const std::scoped_lock lock(mutex_);
+    return paths_;
   }
 
   [[nodiscard]] std::string subject(std::string_view key) const {
@@ -44,6 +52,7 @@ struct detail::options_state {
  private:
   std::mutex mutex_;
   std::vector<std::string> asked_;
+  std::vector<std::string> paths_;
 };
 
 namespace {
@@ -115,7 +124,7 @@ options::options(std::shared_ptr<detail::options_state> state) : state_(std::mov
 
 template <class T>
 std::optional<T> options::find(std::string_view key) const {
-  state_->note_asked(key);
+  state_->note_asked(key, std::is_same_v<T, std::filesystem::path>);
   const setting* value = state_->stage->with.find(key);
   if (value == nullptr) {
     return std::nullopt;
@@ -154,7 +163,7 @@ std::unique_ptr<detail::any_stage> stage_maker::operator()() const {
   return recipe_->type.make(options(std::make_shared<detail::options_state>(recipe_)));
 }
 
-void stage_maker::check() const {
+std::vector<std::string> stage_maker::check() const {
   const auto state = std::make_shared<detail::options_state>(recipe_);
   const place& where = recipe_->with.where();
   try {
@@ -176,6 +185,7 @@ void stage_maker::check() const {
                       asked.empty() ? "This stage takes none." : suggest(entry.key(), asked)));
     }
   }
+  return state->asked_as_paths();
 }
 
 }  // namespace spillway

@@ -7,6 +7,7 @@
 
 #include "runtime/memory/capacity.hpp"
 #include "runtime/pipeline/availability.hpp"
+#include "runtime/pipeline/definition.hpp"
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
 #include "runtime/pipeline/needs.hpp"
@@ -99,7 +100,7 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
   }
   const std::vector<stage_needs> needs = check_needs(entries, planned.cluster);
   for (stage_entry& entry : entries) {
-    check_options(entry);
+    define_stage(planned.definition, entry, check_options(entry), described.document.where());
     planned.stages.push_back(std::move(entry.planned));
   }
   seat_stages(planned, needs);

@@ -27,5 +27,7 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
 
 /// The plan in words, as `spillway check` prints it.
 std::string explain(const plan& planned);
+/// What to tell the user of a stage that `has_unsaved_state`.
+std::string unsaved_state_note(const planned_stage& stage);
 
 }  // namespace spillway

@@ -12,6 +12,14 @@ namespace {
 
 constexpr std::int64_t max_replicas = 10'000;
 
+std::string candidates_of(const stage_needs& needs, const cluster_shape& cluster) {
+  std::vector<int> ranks = needs.candidates;
+  for (int& rank : ranks) {
+    rank = cluster.launch_rank(rank);
+  }
+  return fmt::to_string(fmt::join(ranks, ", "));
+}
+
 void expect_cores(const stage_entry& stage, const stage_needs& needs,
                   const cluster_shape& cluster) {
   if (stage.planned.width > 1) {
@@ -27,7 +35,7 @@ void expect_cores(const stage_entry& stage, const stage_needs& needs,
     stage.refuse("replicas",
                  fmt::format("its {} replicas need a core each, but the nodes that it can run on "
                              "({}) have {}. Lower its replicas, or raise --nodes or --cores.",
-                             stage.planned.replicas, fmt::join(needs.candidates, ", "), cores));
+                             stage.planned.replicas, candidates_of(needs, cluster), cores));
   }
 }
 
@@ -52,8 +60,8 @@ std::vector<site> choose_gpus(const stage_entry& stage, const stage_needs& needs
     stage.refuse("replicas",
                  fmt::format("its {} replicas need a GPU each, but the nodes that it can run on "
                              "({}) have {}{}. Lower its replicas{}.",
-                             stage.planned.replicas, fmt::join(needs.candidates, ", "), present,
-                             in_use, could_use_cpu ? R"(, or set its devices to ["cpu"])" : ""));
+                             stage.planned.replicas, candidates_of(needs, cluster), present, in_use,
+                             could_use_cpu ? R"(, or set its devices to ["cpu"])" : ""));
   }
   return best_linked(cluster, free, stage.planned.replicas);
 }

@@ -296,6 +296,8 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   return stage;
 }
 
-void check_options(const stage_entry& stage) { stage.planned.make.target<stage_maker>()->check(); }
+std::vector<std::string> check_options(const stage_entry& stage) {
+  return stage.planned.make.target<stage_maker>()->check();
+}
 
 }  // namespace spillway

@@ -12,6 +12,7 @@ stage_entry read_stage(const setting& table, const detail::description& describe
                        const stage_catalog& catalog);
 
 /// Makes the stage once, which checks its options. Last of all, since a constructor may be slow.
-void check_options(const stage_entry& stage);
+/// Returns the options that it reads as input paths.
+std::vector<std::string> check_options(const stage_entry& stage);
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 #include <memory>
 #include <spillway/detail/stage_type.hpp>
 #include <string>
+#include <vector>
 
 #include "runtime/pipeline/setting.hpp"
 
@@ -17,7 +18,8 @@ class stage_maker {
   std::unique_ptr<detail::any_stage> operator()() const;
 
   /// Makes one instance, and refuses whatever goes wrong and any option that it did not ask for.
-  void check() const;
+  /// Returns the options that it read as input paths.
+  [[nodiscard]] std::vector<std::string> check() const;
 
   struct recipe;
 

@@ -34,6 +34,22 @@ struct saved_instance {
   [[nodiscard]] bool is_gone() const { return !state && waiting.empty(); }
 };
 
+/// As in the report.
+struct work_counts {
+  std::uint64_t completed = 0;
+  std::uint64_t emitted = 0;
+  std::uint64_t failed = 0;
+  std::uint64_t dropped = 0;
+
+  work_counts& operator+=(const work_counts& more) {
+    completed += more.completed;
+    emitted += more.emitted;
+    failed += more.failed;
+    dropped += more.dropped;
+    return *this;
+  }
+};
+
 struct saved_stage {
   stage_id stage = 0;
   /// It has ended on every node, and is not started again.
@@ -45,6 +61,8 @@ struct saved_stage {
   /// The latest task of each followed output, by its position among the stage's outputs. In a
   /// commit, only those that have changed since the last.
   std::map<std::size_t, versioned_task> published = {};
+  /// In a commit, since the last.
+  work_counts counts = {};
 };
 
 /// A task that used up its tries under `on_failure = "skip"`.

@@ -155,6 +155,7 @@ void committer::hear(part_snapshot snapshot) {
     saved_stage& share = snapshot.stages.at(member);
     stage.finished = stage.finished && share.finished;
     stage.position = std::max(stage.position, share.position);
+    stage.counts += share.counts;
     move_to_end(share.instances, stage.instances);
     stage.published.merge(share.published);
   }

@@ -216,7 +216,7 @@ class ending : public command_fixture {
   }
 };
 
-TEST_F(ending, a_killed_node_fails_the_run_and_is_named) {
+TEST_F(ending, a_killed_node_that_the_run_needs_fails_it_and_is_named) {
   write_endless("start_child");
   for (const int rank : {0, 1}) {
     fs::remove_all(out);
@@ -225,7 +225,10 @@ TEST_F(ending, a_killed_node_fails_the_run_and_is_named) {
     const std::vector<pid_t> pids = processes();
     ASSERT_GT(pids[rank], 0);
     kill(pids[rank], SIGKILL);
-    expect_failure(command.wait(), HasSubstr(fmt::format("node {} was killed by signal 9", rank)));
+    expect_failure(
+        command.wait(),
+        AllOf(HasSubstr(fmt::format("node {} was killed by signal 9", rank)),
+              HasSubstr(rank == 0 ? "without node 0" : "\"act\": it has nowhere to run")));
     expect_nothing_left(pids);
   }
 }
@@ -245,6 +248,17 @@ TEST_F(ending, nothing_outlives_a_killed_launcher) {
   const std::vector<pid_t> pids = processes();
   kill(command.pid(), SIGKILL);
   expect_nothing_left(pids);
+  const command_result status = run_spillway({"status", out, "--json"});
+  EXPECT_EQ(json::parse(status.out).at("status"), "killed") << status;
+
+  // The same command starts again, and a stopped node goes with it too.
+  fs::remove(out / "child.pid");
+  running_command again(run_words({"--nodes", "2", "--cores", "1", "--resume"}));
+  const std::vector<pid_t> new_pids = processes();
+  ASSERT_GT(new_pids[1], 0) << again.err();
+  kill(new_pids[1], SIGSTOP);
+  kill(again.pid(), SIGKILL);
+  EXPECT_THAT(new_pids, ::testing::Each(::testing::Truly(ends)));
 }
 
 TEST_F(ending, a_step_that_throws_on_node_1_fails_the_run_in_its_own_words) {

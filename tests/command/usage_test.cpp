@@ -69,8 +69,8 @@ TEST_F(usage, a_wrong_call_exits_with_2_and_says_why) {
 
 TEST_F(usage, what_is_not_built_is_refused) {
   for (const command_result& result :
-       {run({"--resume"}), run({"--listen", "127.0.0.1:0"}), run_spillway({"status", out}),
-        run_spillway({"launch", "--via", "local", file}), run_spillway({"sim", "pack"})}) {
+       {run({"--listen", "127.0.0.1:0"}), run_spillway({"launch", "--via", "local", file}),
+        run_spillway({"sim", "pack"})}) {
     expect_refusal(result, "is not available in this version");
   }
 }
@@ -190,6 +190,9 @@ TEST(core_assignment, divides_the_cores_and_shares_them_only_where_too_few) {
   EXPECT_THAT(shared.by_rank, ElementsAre(ElementsAre(4), ElementsAre(5), ElementsAre(4)));
   EXPECT_EQ(shared.distinct, 2);
   EXPECT_TRUE(shared.warning);
+  auto after_loss = shared;
+  after_loss.deal_again({1, 1});
+  EXPECT_THAT(after_loss.by_rank, ElementsAre(ElementsAre(4), ElementsAre(5)));
 }
 
 json report_on(const words& names) {

@@ -151,16 +151,5 @@ TEST(stalls, are_not_a_source_that_sleeps) {
   EXPECT_FALSE(cluster.node(0).under_review) << "an idle node should not consult its policy";
 }
 
-TEST(coordinator, gives_up_on_a_node_that_falls_silent) {
-  coordinator judge(2);
-  for (run_time time{}; time < 25s; time += update_interval) {
-    EXPECT_EQ(judge.status() == run_status::running, time <= 20s);
-    judge.receive(0, node_update{}, {});
-    judge.tick();
-  }
-  EXPECT_THAT(judge.error(), HasSubstr("node 1 has not answered"));
-  EXPECT_TRUE(judge.has_ended());
-}
-
 }  // namespace
 }  // namespace spillway::test

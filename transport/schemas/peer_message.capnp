@@ -199,6 +199,10 @@ struct SavedStage {
   position @2 :UInt64;
   instances @3 :List(SavedInstance);
   published @4 :List(SavedOutput);
+  completed @5 :UInt64;
+  emitted @6 :UInt64;
+  failed @7 :UInt64;
+  dropped @8 :UInt64;
 }
 
 struct SkippedTask {
@@ -264,6 +268,7 @@ struct NodeProgress {
   messagesReceived @6 :UInt64;
   waits @7 :List(Text);
   energyJoules @8 :Float64;
+  underWay @9 :Bool;
 }
 
 struct NodeUpdate {

@@ -74,6 +74,39 @@ class act {
 
 task stamp_node(task input, context& ctx) { return input.set_field("node", ctx.node()); }
 
+std::optional<task> drop_first(const task& input) {
+  return input.index() == 0 ? std::nullopt : std::optional(input);
+}
+
+task colour(task input) { return input.set_field("colour", input.index() % 3); }
+
+/// Numbers the tasks of its key, and sums their indexes. Run folders kept as fixtures hold its
+/// state.
+class tally {
+ public:
+  task step(task input) {
+    sum_ += input.index();
+    return input.set_field("seen", ++seen_).set_field("sum", sum_);
+  }
+  [[nodiscard]] task save() const {
+    return task().set_field("seen", seen_).set_tensor("sum", tensor::of(std::array{sum_}));
+  }
+  void restore(const task& state) {
+    seen_ = state.field("seen");
+    sum_ = state.tensor("sum").values<std::uint64_t>().front();
+  }
+
+ private:
+  std::uint64_t seen_ = 0;
+  std::uint64_t sum_ = 0;
+};
+
+/// Keeps a count, and does not save it.
+struct forgetful {
+  task step(task input) { return input.set_field("seen", ++seen); }
+  int seen = 0;
+};
+
 task weigh(const task& input) {
   return task().set_tensor("weights", tensor::of(std::vector(100'000, input.index())));
 }
@@ -146,6 +179,10 @@ task check_huge(const task& input) {
 SPILLWAY_PLUGIN(stages) {
   stages.add<act>("act");
   stages.add("stamp_node", stamp_node);
+  stages.add("drop_first", drop_first);
+  stages.add("colour", colour);
+  stages.add<tally>("tally");
+  stages.add<forgetful>("forgetful");
   stages.add("weigh", weigh);
   stages.add("stamp_weights", stamp_weights);
   stages.add("split", split);

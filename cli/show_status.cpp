@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <spillway/error.hpp>
+
+#include "cli/commands.hpp"
+#include "cli/report_text.hpp"
+#include "deploy/run_folder.hpp"
+#include "runtime/journal/journal.hpp"
+#include "runtime/observation/report.hpp"
+
+namespace spillway::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using deploy::run_folder;
+
+/// Null if there is no such file, or a crash of the host has left it unreadable.
+json report_in(const fs::path& file) {
+  const json content = json::parse(std::ifstream(file), nullptr, /*allow_exceptions=*/false);
+  return content.contains("stages") && content.contains("order") ? content : json();
+}
+
+json status_of(const fs::path& folder) {
+  // In this order, a run that ends meanwhile never seems to have been killed.
+  const bool is_live = deploy::folder_lock::is_held(folder);
+  json status = report_in(run_folder::status_file(folder));
+  if (json last = report_in(run_folder::report_file(folder)); !last.is_null()) {
+    status = std::move(last);
+  }
+  const auto marks = journal::peek(folder);
+  if (status.is_null() && !marks && !fs::exists(folder / "nodes")) {
+    throw pipeline_error(
+        fmt::format("there is no run in {}. Name the folder that --out named, or one under ./runs.",
+                    folder.string()));
+  }
+  if (status.is_null()) {
+    status = {{"format", report_format},
+              {"status", "running"},
+              {"stages", json::object()},
+              {"order", json::array()},
+              {"nodes", json::array()}};
+  }
+  if (status.at("status") == "running" && !is_live) {
+    status["status"] = "killed";
+    status.erase("waits");
+    status.erase("bottleneck");
+  }
+  status["committed"] = json::object();
+  for (const auto& [stage, mark] : marks.value_or(journal::stage_marks())) {
+    if (mark.position > 0) {
+      status["committed"][stage] = mark.position;
+    }
+  }
+  return status;
+}
+
+}  // namespace
+
+int show_status(const std::string& folder, bool as_json) {
+  const json status = status_of(folder);
+  return print_result(as_json ? status.dump(2, ' ', false, json::error_handler_t::replace) + '\n'
+                              : status_text(status, folder));
+}
+
+}  // namespace spillway::cli

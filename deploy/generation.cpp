@@ -1,0 +1,272 @@
+#include "deploy/generation.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "deploy/node_main.hpp"
+#include "deploy/setback_note.hpp"
+#include "runtime/host/limits.hpp"
+
+namespace spillway::deploy {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// For every node to exist and join the others. Stages start afterwards, and may take any time.
+constexpr auto start_limit = 60s;
+/// For the other nodes to end once rank 0 has, and for rank 0 once it has been told of a loss.
+constexpr auto end_limit = 30s;
+/// For the nodes of a failed run to flush their stages' files.
+constexpr auto failed_exit_limit = 1s;
+/// Before the user is told that the run waits for the stages' destructors.
+constexpr auto quiet_exit_time = 5s;
+
+}  // namespace
+
+generation::generation(invocation& run, stop_requests& requests, launch_observer& observer)
+    : run_(run),
+      requests_(requests),
+      observer_(observer),
+      silence_(run.planned().nodes(), run.node_timeout()),
+      report_(run.report(run_status::running)),
+      start_by_(clock::now() + start_limit) {}
+
+generation::outcome generation::live() {
+  try {
+    fork_nodes();
+    while (std::ranges::any_of(nodes_, &member::alive)) {
+      wait_for_news();
+      for (member& node : nodes_) {
+        attend_to(node);
+      }
+      obey_signals();
+      find_frozen();
+      enforce_limits();
+    }
+  } catch (const std::exception& error) {
+    stop(explain(error));
+  }
+  for (member& node : nodes_) {
+    node.relay_output(observer_);
+  }
+  return conclude();
+}
+
+void generation::fork_nodes() {
+  const pid_t launcher = getpid();
+  const auto prepare = [this] {
+    requests_.watch().end();
+    run_.folder().disown();
+    for (member& earlier : nodes_) {
+      earlier.close_descriptors();
+    }
+  };
+  for (node_settings& settings : run_.take_node_settings()) {
+    const int place = settings.rank;
+    const auto body = [&](control_channel& channel) {
+      node_main(run_.planned(), settings, run_.folder(), channel, launcher);
+    };
+    nodes_.emplace_back(run_.planned().cluster.launch_rank(place), run_.folder(), prepare, body)
+        .place = place;
+  }
+}
+
+// It takes in the signals before nodes are reaped, so that no SIGCHLD goes unanswered.
+void generation::wait_for_news() {
+  std::vector<pollfd> descriptors{{.fd = requests_.watch().readable(), .events = POLLIN}};
+  for (const member& node : nodes_) {
+    node.watch(descriptors);
+  }
+  const auto next = std::min({start_by_, tick_at_, end_by_, kill_at_, explain_wait_at_});
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(next - clock::now());
+  poll(descriptors.data(), descriptors.size(), static_cast<int>(std::max(left, 0ms).count()));
+  requests_.update();
+}
+
+void generation::obey_signals() {
+  if (requests_.wants_stop()) {
+    stop("a second signal stopped the run before it had drained");
+  } else if (requests_.signal() != 0 && introduced_ && !std::exchange(draining_, true)) {
+    nodes_.front().channel().send(control_kind::drain);
+  }
+}
+
+void generation::attend_to(member& node) {
+  // Reaped first, so that all that it said is read before its end is judged.
+  const std::optional<node_process::ending> ending = node.reap();
+  node.relay_output(observer_);
+  for (control_note& note : node.channel().take_arrived()) {
+    silence_.heard(node.place);
+    hear(node, std::move(note));
+  }
+  if (!ending || (node.ended && (ending->clean || has_failed_report()))) {
+    return;
+  }
+  if (node.ended && !ending->killed) {
+    stop(blame(node, ending->how));  // A stage's destructor has crashed.
+  } else {
+    lose(node, blame(node, ending->how));
+  }
+}
+
+void generation::hear(member& node, control_note note) {
+  switch (note.kind) {
+    case control_kind::address:
+      node.address = note.body.get<std::string>();
+      introduce_nodes();
+      break;
+    case control_kind::started:
+      node.started = true;
+      if (std::ranges::all_of(nodes_, &member::started)) {
+        start_by_ = no_limit;
+      }
+      break;
+    case control_kind::ended:
+      hear_end(node, std::move(note.body));
+      break;
+    case control_kind::progress:
+      if (!nodes_.front().ended) {
+        report_ = std::move(note.body);
+        run_.note_progress(report_);
+        observer_.progress(report_);
+      }
+      break;
+    case control_kind::notice:
+      observer_.notice(node.rank(), note.body.get<std::string>());
+      break;
+    case control_kind::error:
+      stop(blame(node, "failed: " + note.body.get<std::string>()));
+      break;
+    default:
+      break;
+  }
+}
+
+void generation::introduce_nodes() {
+  std::vector<std::string> addresses;
+  for (const member& node : nodes_) {
+    if (!node.address) {
+      return;
+    }
+    addresses.push_back(*node.address);
+  }
+  for (member& node : nodes_) {
+    node.channel().send(control_kind::addresses, addresses);
+  }
+  introduced_ = true;
+}
+
+void generation::hear_end(member& node, json last_words) {
+  node.ended = true;
+  std::optional<setback> met;
+  if (last_words.contains("setback")) {
+    met = unpack_setback(last_words.at("setback"), run_.planned());
+  }
+  if (node.place == 0) {
+    report_ = std::move(last_words.at("report"));
+    met_ = std::move(met);
+    end_by_ = clock::now() + end_limit;
+    if (has_failed_report()) {
+      kill_at_ = clock::now() + (met_ || !died_.empty() ? 0s : failed_exit_limit);
+    }
+  } else if (met) {
+    lose(node, met->failure.cause);
+  }
+  if (std::ranges::all_of(nodes_, [](const member& each) { return each.ended || !each.alive(); })) {
+    end_by_ = no_limit;
+    explain_wait_at_ = clock::now() + quiet_exit_time;
+  }
+}
+
+void generation::find_frozen() {
+  if (clock::now() < tick_at_) {
+    return;
+  }
+  tick_at_ = clock::now() + silence_watch::interval_for(run_.node_timeout());
+  for (const int place : silence_.tick()) {
+    member& node = nodes_[place];
+    const std::string how = fmt::format("is unresponsive: it has not answered for {:g} s",
+                                        to_seconds(run_.node_timeout()));
+    if (run_.began_with_one_node()) {
+      // It holds nobody up, and may be in a debugger.
+      observer_.notice({}, fmt::format("node 0 {}. The run waits for it.", how));
+    } else if (node.alive()) {
+      lose(node, blame(node, how));
+    }
+  }
+}
+
+void generation::enforce_limits() {
+  const clock::time_point now = clock::now();
+  if (now >= kill_at_) {
+    kill_nodes();
+  } else if (now >= start_by_) {
+    // Those that wait for its address are not to blame.
+    auto late = std::ranges::find_if(
+        nodes_, [&](const member& node) { return introduced_ ? !node.started : !node.address; });
+    stop(fmt::format("node {} did not start within {} s", late->rank(), start_limit.count()));
+  } else if (now >= end_by_) {
+    stop(fmt::format("a node did not end within {} s of another", end_limit.count()));
+  } else if (now >= explain_wait_at_) {
+    explain_wait_at_ = no_limit;
+    observer_.notice({}, "every task is complete: waiting for the stages' destructors");
+  }
+}
+
+std::string generation::blame(const member& node, const std::string& how) const {
+  return fmt::format("node {} {}. Its log is {}", node.rank(), how,
+                     run_.folder().log_file(node.rank()).string());
+}
+
+void generation::lose(member& node, const std::string& cause) {
+  member& coordinator = nodes_.front();
+  if (node.place == 0) {
+    stop(cause + "\nA run cannot go on without node 0. Carry on with --resume.");
+    return;
+  }
+  node.kill();
+  if (coordinator.ended || std::ranges::count(died_, node.place) > 0) {
+    return;
+  }
+  died_.push_back(node.place);
+  causes_of_death_.push_back(cause);
+  if (coordinator.started) {
+    // It answers with the last figures, or says that the run was complete anyway.
+    coordinator.channel().send(control_kind::lose, json::array({node.place, cause}));
+    end_by_ = std::min(end_by_, clock::now() + run_.node_timeout() + end_limit);
+  } else {
+    kill_nodes();
+  }
+}
+
+void generation::stop(const std::string& cause) {
+  if (!failure_ && (!has_failed_report() || met_)) {
+    failure_ = cause;
+  }
+  kill_nodes();
+}
+
+void generation::kill_nodes() {
+  for (const member& node : nodes_) {
+    node.send_kill();
+  }
+  for (member& node : nodes_) {
+    node.kill();
+  }
+}
+
+generation::outcome generation::conclude() {
+  if (failure_) {
+    mark_failed(report_, *failure_);
+    return {std::move(report_)};
+  }
+  if (!died_.empty() && (has_failed_report() || report_.at("status") == "running")) {
+    // This says more than rank 0 can, which may have met a consequence first.
+    met_ = met_.value_or(setback());
+    met_->failure.cause = fmt::to_string(fmt::join(causes_of_death_, "\n"));
+  }
+  return {std::move(report_), std::move(met_), std::move(died_)};
+}
+
+}  // namespace spillway::deploy

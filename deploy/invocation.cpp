@@ -1,0 +1,199 @@
+#include "deploy/invocation.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <spillway/error.hpp>
+
+#include "runtime/host/limits.hpp"
+#include "runtime/journal/journal.hpp"
+#include "runtime/pipeline/counted.hpp"
+#include "runtime/pipeline/planner.hpp"
+#include "transport/credentials.hpp"
+
+namespace spillway::deploy {
+namespace {
+
+using clock = std::chrono::steady_clock;
+
+cluster_shape without(const cluster_shape& cluster, const std::vector<int>& ranks) {
+  cluster_shape rest = cluster;
+  rest.cores.clear();
+  rest.gpus.clear();
+  rest.launch_ranks.clear();
+  for (int rank = 0; rank < std::ssize(cluster.cores); ++rank) {
+    if (std::ranges::count(ranks, rank) == 0) {
+      rest.cores.push_back(cluster.cores[rank]);
+      rest.launch_ranks.push_back(cluster.launch_rank(rank));
+      if (!cluster.gpus.empty()) {
+        rest.gpus.push_back(cluster.gpus[rank]);
+      }
+    }
+  }
+  return rest;
+}
+
+}  // namespace
+
+invocation::invocation(plan planned, core_assignment cores, invocation_settings settings)
+    : settings_(std::move(settings)),
+      plan_(std::move(planned)),
+      cores_(std::move(cores)),
+      folder_(settings_.out, settings_.resume) {
+  read_journal();
+  folder_.forget_last_invocation();
+  note_progress(report(run_status::running));
+  announce();
+}
+
+void invocation::read_journal() {
+  start_ = std::make_shared<restore_point>(journal(folder_.path(), plan_).begin_generation());
+  start_->strikes = strikes_;
+  complete_ =
+      !start_->stages.empty() && std::ranges::all_of(start_->stages, &saved_stage::finished);
+  positions_.assign(plan_.stages.size(), 0);
+  counts_.assign(plan_.stages.size(), {});
+  for (const saved_stage& saved : start_->stages) {
+    counts_[saved.stage] = saved.counts;
+    positions_[saved.stage] = saved.position;
+  }
+}
+
+void invocation::announce() const {
+  if (complete_) {
+    settings_.notify("the run in this folder is complete, so there is nothing to resume");
+    return;
+  }
+  if (cores_.warning) {
+    settings_.notify(*cores_.warning);
+  }
+  std::vector<std::string> sources;
+  for (stage_id id = 0; id < plan_.stages.size(); ++id) {
+    const planned_stage& stage = plan_.stages[id];
+    if (stage.has_unsaved_state()) {
+      settings_.notify("warning: " + unsaved_state_note(stage));
+    }
+    if (stage.kind.is_source) {
+      sources.push_back(fmt::format("{} of \"{}\"", counted(positions_[id], "task"), stage.name));
+    }
+  }
+  if (settings_.resume) {
+    settings_.notify(start_->stages.empty()
+                         ? "nothing has been committed in this folder, so the run starts afresh"
+                         : fmt::format("resuming after {}", fmt::join(sources, ", ")));
+  }
+}
+
+std::vector<node_settings> invocation::take_node_settings() {
+  // For the benchmark of what commits cost, and no part of the interface.
+  if (std::getenv("SPILLWAY_INTERNAL_NO_COMMITS") != nullptr && start_->stages.empty()) {
+    start_.reset();
+  }
+  std::random_device entropy;
+  const node_settings shared{.run_id = std::uniform_int_distribution<std::uint64_t>()(entropy),
+                             .token = transport::make_secret(),
+                             .cores_in_run = cores_.distinct,
+                             .out = folder_.path(),
+                             .restored = std::move(start_),
+                             .history = std::make_shared<run_history>(history_),
+                             .node_timeout = settings_.node_timeout};
+  std::vector<node_settings> all(plan_.nodes(), shared);
+  for (int rank = 0; rank < plan_.nodes(); ++rank) {
+    all[rank].rank = rank;
+    all[rank].cores = cores_.by_rank[rank];
+  }
+  return all;
+}
+
+void invocation::recover(const setback& met, const std::vector<int>& died) {
+  const node_failure& failure = met.failure;
+  strikes_.insert(strikes_.end(), failure.strikes.begin(), failure.strikes.end());
+  const std::vector<work_counts> counts_before = counts_;
+  read_journal();
+  std::vector<node_progress> progress = met.progress;
+  keep_only_committed(progress, counts_before, counts_);
+  add_generation(history_, plan_, progress, cores_.distinct);
+  run_history::recovery recovery{.at = history_.span, .cause = failure.cause};
+  std::string outlook = "everything had been committed";
+  if (!complete_ && died.empty() && met.suspects.empty()) {
+    spend_restart(failure);
+    outlook = "starting again from the last commit";
+  } else if (!complete_) {
+    try {
+      recovery.lost = plan_without(died, met.suspects);
+    } catch (const pipeline_error& refusal) {
+      throw run_error(fmt::format(
+          "{}\nThe nodes that are left cannot run the pipeline: {}\nCarry on with --resume.",
+          failure.cause, refusal.what()));
+    }
+    outlook = fmt::format("carrying on from the last commit without node {}",
+                          fmt::join(recovery.lost, " and node "));
+  }
+  history_.recoveries.push_back(std::move(recovery));
+  settings_.notify(fmt::format("{}\nrecovering: {}", failure.cause, outlook));
+}
+
+std::uint64_t invocation::committed_in(stage_id part) const {
+  std::uint64_t tasks = 0;
+  for (stage_id id = 0; id < plan_.stages.size(); ++id) {
+    tasks += plan_.stages[id].part == part ? positions_[id] : 0;
+  }
+  return tasks;
+}
+
+void invocation::spend_restart(const node_failure& failure) {
+  const auto refusal =
+      failure.strikes.empty()
+          ? restarts_.spend_unexplained(clock::now())
+          : restarts_.spend_on_tasks(committed_in(plan_.stages[failure.strikes[0].stage].part));
+  if (refusal) {
+    throw run_error(fmt::format("{}\nThe run gives up, since {}.", failure.cause, *refusal));
+  }
+}
+
+std::vector<int> invocation::plan_without(const std::vector<int>& died,
+                                          const std::vector<int>& suspects) {
+  std::vector<int> lost = died.empty() ? std::vector{suspects.front()} : died;
+  std::vector<int> launch_ranks(lost.size());
+  std::ranges::transform(lost, launch_ranks.begin(),
+                         [&](int rank) { return plan_.cluster.launch_rank(rank); });
+  try {
+    plan_ = settings_.plan_again(without(plan_.cluster, lost));
+  } catch (const pipeline_error&) {
+    if (!died.empty() || suspects.size() == 1) {
+      throw;
+    }
+    return plan_without({}, {suspects.begin() + 1, suspects.end()});
+  }
+  cores_.deal_again(plan_.cluster.cores);
+  return launch_ranks;
+}
+
+json invocation::report(run_status status, const std::string& error) const {
+  return make_report(plan_, {}, cores_.distinct, status, error, history_);
+}
+
+void invocation::note_progress(const json& report) {
+  if (clock::now() >= next_note_at_) {
+    next_note_at_ = clock::now() + std::chrono::milliseconds(900);
+    folder_.try_to_write_status(report);
+  }
+}
+
+void invocation::conclude(json& report) {
+  if (const std::uint64_t skipped = skipped_list(folder_.path()).count(); skipped > 0) {
+    report["skipped"] = skipped;
+  }
+  try {
+    folder_.write_report(report);
+  } catch (const std::exception& error) {
+    mark_failed(report, report.contains("error")
+                            ? fmt::format("{}\n{}", report.value("error", ""), explain(error))
+                            : explain(error));
+  }
+}
+
+}  // namespace spillway::deploy

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "deploy/core_assignment.hpp"
+#include "deploy/restart_budget.hpp"
+#include "deploy/run_folder.hpp"
+#include "runtime/cluster/setback.hpp"
+#include "runtime/node/node.hpp"
+#include "runtime/observation/report.hpp"
+
+namespace spillway::deploy {
+
+struct invocation_settings {
+  std::filesystem::path out;
+  bool resume = false;
+  duration node_timeout = default_node_timeout;
+  /// Plans the same pipeline for fewer nodes, or throws pipeline_error.
+  std::function<plan(const cluster_shape&)> plan_again = {};
+  /// Shows the user a line.
+  std::function<void(const std::string&)> notify;
+};
+
+/// One call of a run on its folder, which lasts through any number of generations of nodes. It
+/// says what each starts from, and leaves the starting to a launcher.
+class invocation {
+ public:
+  /// Claims the folder and opens its journal. Throws pipeline_error if either is refused.
+  invocation(plan planned, core_assignment cores, invocation_settings settings);
+
+  /// For the present generation.
+  [[nodiscard]] const plan& planned() const { return plan_; }
+  [[nodiscard]] run_folder& folder() { return folder_; }
+  [[nodiscard]] duration node_timeout() const { return settings_.node_timeout; }
+  [[nodiscard]] bool began_with_one_node() const {
+    return plan_.nodes() == 1 && plan_.cluster.launch_ranks.empty();
+  }
+  /// Everything has been committed, so no node need start.
+  [[nodiscard]] bool is_complete() const { return complete_; }
+
+  /// By rank. Once for each generation.
+  std::vector<node_settings> take_node_settings();
+  /// Prepares the next generation, once every node of the last has gone, without the ranks that
+  /// have `died`. Throws run_error if there can be none.
+  void recover(const setback& met, const std::vector<int>& died);
+
+  /// Of the earlier generations alone.
+  [[nodiscard]] json report(run_status status, const std::string& error = {}) const;
+  /// Keeps the report so far for `spillway status`.
+  void note_progress(const json& report);
+  /// Completes the report, and writes it. It says so if that fails.
+  void conclude(json& report);
+
+ private:
+  void read_journal();
+  void announce() const;
+  [[nodiscard]] std::uint64_t committed_in(stage_id part) const;
+  void spend_restart(const node_failure& failure);
+  /// Returns the launch ranks that are left out.
+  std::vector<int> plan_without(const std::vector<int>& died, const std::vector<int>& suspects);
+
+  invocation_settings settings_;
+  plan plan_;
+  core_assignment cores_;
+  run_folder folder_;
+
+  /// Null once the nodes have it: it may be large.
+  std::shared_ptr<restore_point> start_;
+  /// By stage, as of `start_`.
+  std::vector<std::uint64_t> positions_;
+  std::vector<work_counts> counts_;
+  bool complete_ = false;
+  std::vector<strike> strikes_;
+  run_history history_;
+  restart_budget restarts_;
+  std::chrono::steady_clock::time_point next_note_at_;
+};
+
+}  // namespace spillway::deploy

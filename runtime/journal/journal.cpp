@@ -1,0 +1,237 @@
+#include "runtime/journal/journal.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <spillway/error.hpp>
+
+#include "runtime/pipeline/definition.hpp"
+
+namespace spillway {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// "Splw", in the header of the file.
+constexpr std::int64_t application_id = 0x53706c77;
+
+constexpr const char* tables = R"(
+CREATE TABLE run (generations INTEGER NOT NULL, time INTEGER NOT NULL,
+  skipped_bytes INTEGER NOT NULL);
+INSERT INTO run VALUES (0, 0, 0);
+CREATE TABLE definition (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+CREATE TABLE stages (name TEXT PRIMARY KEY, finished INTEGER NOT NULL,
+  position INTEGER NOT NULL, completed INTEGER NOT NULL, emitted INTEGER NOT NULL,
+  failed INTEGER NOT NULL, dropped INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE outputs (stage TEXT, name TEXT, published INTEGER NOT NULL,
+  highest_seen INTEGER NOT NULL, PRIMARY KEY (stage, name)) WITHOUT ROWID;
+CREATE TABLE records (stage TEXT NOT NULL, kind INTEGER NOT NULL, name TEXT NOT NULL,
+  piece INTEGER NOT NULL, bytes BLOB NOT NULL, UNIQUE (stage, kind, name, piece));
+)";
+
+/// Debian's SQLite would otherwise overwrite every page that it frees.
+constexpr const char* tuning = R"(
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = FULL;
+PRAGMA secure_delete = OFF;
+PRAGMA journal_size_limit = 16777216;
+PRAGMA cache_size = -16384;
+)";
+
+/// Says which file `action` failed to `verb`.
+template <class Action>
+auto naming(const fs::path& file, std::string_view verb, Action action) {
+  try {
+    return action();
+  } catch (const database_error& error) {
+    if (error.is_damage) {
+      throw pipeline_error(fmt::format(
+          "the journal {} is damaged: {}. Put back a copy of the run folder, or start a new one.",
+          file.string(), error.what()));
+    }
+    throw std::runtime_error(
+        fmt::format("cannot {} the journal {}: {}", verb, file.string(), error.what()));
+  }
+}
+
+std::int64_t number_from(database& store, const char* query) {
+  statement result(store, query);
+  if (!result.next_row()) {
+    throw database_error("a table is empty", true);
+  }
+  return result.number(0);
+}
+
+/// False if it is blank, as a crash while it was being made leaves it.
+bool check_format(database& store, const fs::path& file) {
+  if (number_from(store, "SELECT count(*) FROM sqlite_schema") == 0) {
+    return false;
+  }
+  if (number_from(store, "PRAGMA application_id") != application_id) {
+    throw database_error("it is some other program's database", true);
+  }
+  if (const auto found = number_from(store, "PRAGMA user_version"); found > journal::format) {
+    throw pipeline_error(
+        fmt::format("the journal {} has format {}, and this release of Spillway reads up to format "
+                    "{}. Use the release that wrote it, or a newer one.",
+                    file.string(), found, journal::format));
+  }
+  return true;
+}
+
+journal::stage_marks read_marks(database& store) {
+  journal::stage_marks marks;
+  statement rows(
+      store, "SELECT name, finished, position, completed, emitted, failed, dropped FROM stages");
+  const auto count = [&](int column) { return static_cast<std::uint64_t>(rows.number(column)); };
+  while (rows.next_row()) {
+    marks[std::string(rows.text(0))] = {.finished = count(1) != 0,
+                                        .position = count(2),
+                                        .counts = {count(3), count(4), count(5), count(6)}};
+  }
+  return marks;
+}
+
+}  // namespace
+
+fs::path journal::file_in(const fs::path& run_folder) { return run_folder / "journal.db"; }
+
+std::optional<journal::stage_marks> journal::peek(const fs::path& run_folder) {
+  const fs::path file = fs::absolute(file_in(run_folder));
+  if (!fs::exists(file)) {
+    return std::nullopt;
+  }
+  return naming(file, "read", [&] {
+    database store(file, database::access::read);
+    return check_format(store, file) ? std::optional(read_marks(store)) : std::nullopt;
+  });
+}
+
+journal::journal(const fs::path& run_folder, const plan& planned)
+    : file_(fs::absolute(file_in(run_folder))), plan_(planned), skipped_(run_folder) {
+  naming(file_, "write", [&] {
+    store_.emplace(file_, database::access::write);
+    const bool has_begun = check_format(*store_, file_);
+    store_->execute(tuning);
+    if (has_begun) {
+      expect_same_pipeline();
+    } else {
+      create();
+    }
+    records_.emplace(*store_);
+  });
+}
+
+void journal::create() {
+  store_->execute(fmt::format("BEGIN; PRAGMA application_id = {}; PRAGMA user_version = {}; {}",
+                              application_id, format, tables)
+                      .c_str());
+  statement insert(*store_, "INSERT INTO definition VALUES (?, ?)");
+  for (const auto& [key, value] : plan_.definition) {
+    insert.run(key, value);
+  }
+  store_->execute("COMMIT");
+}
+
+void journal::expect_same_pipeline() {
+  pipeline_definition recorded;
+  for (statement rows(*store_, "SELECT key, value FROM definition"); rows.next_row();) {
+    recorded.emplace(rows.text(0), rows.text(1));
+  }
+  if (recorded != plan_.definition) {
+    throw pipeline_error(
+        fmt::format("the run in {} cannot be resumed, because its pipeline has changed:\n{}"
+                    "Undo that, or name a new folder with --out.",
+                    file_.parent_path().string(), list_changes(recorded, plan_.definition)));
+  }
+}
+
+restore_point journal::begin_generation() {
+  return naming(file_, "write", [&] {
+    restore_point start{.generation = static_cast<std::uint64_t>(
+                            number_from(*store_, "SELECT generations FROM run")),
+                        .time = run_time(number_from(*store_, "SELECT time FROM run"))};
+    start.stages = read_stages(start.versions);
+    skipped_.cut_back(number_from(*store_, "SELECT skipped_bytes FROM run"));
+    store_->execute("UPDATE run SET generations = generations + 1");
+    return start;
+  });
+}
+
+std::vector<saved_stage> journal::read_stages(version_marks& versions) {
+  stage_marks marks = read_marks(*store_);
+  if (marks.empty()) {
+    return {};
+  }
+  std::vector<saved_stage> stages;
+  statement outputs(*store_, "SELECT name, published, highest_seen FROM outputs WHERE stage = ?");
+  for (const planned_stage& stage : plan_.stages) {
+    const stage_id id = stages.size();
+    stages.push_back({.stage = id,
+                      .finished = marks[stage.name].finished,
+                      .position = marks[stage.name].position,
+                      .instances = records_->read_all(stage.name, record_table::kind::instance),
+                      .counts = marks[stage.name].counts});
+    const auto latest = records_->read_all(stage.name, record_table::kind::published);
+    for (outputs.with(stage.name); outputs.next_row();) {
+      const auto output = std::ranges::find(stage.outputs, outputs.text(0), &planned_output::name);
+      if (output == stage.outputs.end()) {
+        continue;  // The stage's code no longer has it, so nothing follows it.
+      }
+      const std::size_t position = output - stage.outputs.begin();
+      versions[{id, position}] = outputs.number(2);
+      const auto saved = std::ranges::find(latest, output->name, &saved_instance::name);
+      if (saved != latest.end()) {
+        stages.back().published[position] = {static_cast<std::uint64_t>(outputs.number(1)),
+                                             saved->state.value()};
+      }
+    }
+  }
+  return stages;
+}
+
+void journal::record(const commit& epoch) {
+  naming(file_, "write", [&] {
+    store_->execute("BEGIN");
+    statement(*store_, "UPDATE run SET time = max(time, ?)").run(epoch.time.count());
+    if (!epoch.skipped.empty()) {
+      statement(*store_, "UPDATE run SET skipped_bytes = ?")
+          .run(skipped_.append(plan_, epoch.skipped));
+    }
+    for (const saved_stage& saved : epoch.stages) {
+      write_stage(saved);
+    }
+    for (const auto& [output, version] : epoch.versions) {
+      const planned_stage& stage = plan_.stages[output.first];
+      statement(*store_,
+                "INSERT INTO outputs VALUES (?1, ?2, 0, ?3) "
+                "ON CONFLICT DO UPDATE SET highest_seen = max(highest_seen, ?3)")
+          .run(stage.name, stage.outputs[output.second].name, version);
+    }
+    store_->execute("COMMIT");
+  });
+}
+
+void journal::write_stage(const saved_stage& saved) {
+  const planned_stage& stage = plan_.stages[saved.stage];
+  const work_counts& more = saved.counts;
+  statement(*store_,
+            "INSERT INTO stages VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE SET "
+            "finished = ?2, position = ?3, completed = completed + ?4, emitted = emitted + ?5, "
+            "failed = failed + ?6, dropped = dropped + ?7")
+      .run(stage.name, saved.finished, saved.position, more.completed, more.emitted, more.failed,
+           more.dropped);
+  for (const saved_instance& instance : saved.instances) {
+    records_->put(stage.name, record_table::kind::instance, instance);
+  }
+  for (const auto& [output, latest] : saved.published) {
+    const std::string& name = stage.outputs[output].name;
+    records_->put(stage.name, record_table::kind::published, {name, latest.value});
+    statement(*store_,
+              "INSERT INTO outputs VALUES (?1, ?2, ?3, ?3) "
+              "ON CONFLICT DO UPDATE SET published = ?3, highest_seen = max(highest_seen, ?3)")
+        .run(stage.name, name, latest.version);
+  }
+}
+
+}  // namespace spillway

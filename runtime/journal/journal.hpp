@@ -1,0 +1,52 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "runtime/journal/record_table.hpp"
+#include "runtime/journal/skipped_list.hpp"
+
+namespace spillway {
+
+/// What a run has committed, merged, in its folder's `journal.db`. For one thread at a time, and
+/// never open across a fork. A journal that is damaged, or is of a newer format or another
+/// pipeline, gives a pipeline_error. Other failures name the file and the OS's reason.
+class journal {
+ public:
+  static constexpr int format = 1;
+
+  static std::filesystem::path file_in(const std::filesystem::path& run_folder);
+
+  struct stage_mark {
+    bool finished = false;
+    std::uint64_t position = 0;
+    work_counts counts = {};
+  };
+  using stage_marks = std::map<std::string, stage_mark>;
+  /// Safe beside a live run. Nothing if no run has begun in the folder.
+  static std::optional<stage_marks> peek(const std::filesystem::path& run_folder);
+
+  /// Makes the journal if there is none. `planned` must outlive it.
+  journal(const std::filesystem::path& run_folder, const plan& planned);
+
+  /// Counts one more generation of nodes, rolls `skipped.jsonl` back, and returns where they start.
+  restore_point begin_generation();
+  /// Durable once it returns. After a failure, only destroy the journal.
+  void record(const commit& epoch);
+
+ private:
+  void create();
+  void expect_same_pipeline();
+  std::vector<saved_stage> read_stages(version_marks& versions);
+  void write_stage(const saved_stage& saved);
+
+  std::filesystem::path file_;
+  const plan& plan_;
+  skipped_list skipped_;
+  std::optional<database> store_;
+  std::optional<record_table> records_;
+};
+
+}  // namespace spillway

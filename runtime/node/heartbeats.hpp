@@ -1,0 +1,59 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "runtime/cluster/peer_message.hpp"
+#include "runtime/cluster/silence_watch.hpp"
+#include "transport/messenger.hpp"
+
+namespace spillway {
+
+/// Keeps a node's peers sure that it lives, and finds those that fall silent. It has a thread of
+/// its own, which no step, actor or lock of the engine can hold up.
+class heartbeats {
+ public:
+  struct outside {
+    std::function<void(int peer, heartbeat)> send;
+    std::function<void(int peer)> fell_silent;
+  };
+
+  heartbeats(int rank, int nodes, duration timeout, outside world);
+  heartbeats(const heartbeats&) = delete;
+  heartbeats& operator=(const heartbeats&) = delete;
+  ~heartbeats() { stop(); }
+
+  /// Once peers can be reached.
+  void start();
+  void stop();
+
+  // The rest may be called from any thread.
+  void about_to_send(int peer, const transport::message& outgoing);
+  /// Between these two nothing else can arrive, so nobody's silence counts.
+  void began_receiving();
+  /// `bytes_following` is what the message announced.
+  void received(int peer, std::uint64_t bytes_following);
+
+ private:
+  void beat();
+
+  int rank_;
+  duration interval_;
+  outside world_;
+
+  std::mutex mutex_;
+  silence_watch watch_;
+  /// By rank: it has been sent something since the last beat.
+  std::vector<bool> written_to_;
+  bool receiving_ = false;
+  /// Since the last beat.
+  bool has_received_ = false;
+  bool stopping_ = false;
+  std::condition_variable stop_asked_;
+  std::thread thread_;
+};
+
+}  // namespace spillway
