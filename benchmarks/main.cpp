@@ -41,6 +41,7 @@ bool run(const benchmark& chosen) {
 int run_all(const std::vector<std::string>& names) {
   std::vector<benchmark> all;
   add_pipeline_benchmarks(all);
+  add_recovery_benchmarks(all);
 
   std::vector<std::string> known(all.size());
   std::ranges::transform(all, known.begin(), &benchmark::name);
