@@ -45,7 +45,7 @@ invocation::invocation(plan planned, core_assignment cores, invocation_settings 
       folder_(settings_.out, settings_.resume) {
   read_journal();
   folder_.forget_last_invocation();
-  note_progress(report(run_status::running));
+  folder_.try_to_write_status(report(run_status::running));
   announce();
 }
 
