@@ -239,8 +239,8 @@ class encoder {
     to.setEpoch(from.epoch);
     to.setStirred(from.stirred);
     to.setFinished(from.finished);
-    to.setKnowsRoom(from.room.has_value());
-    to.setRoom(from.room.value_or(0));
+
+    to.setRoom(from.room);
     to.setQuiet(from.quiet.has_value());
     to.setBalance(from.quiet.value_or(0));
     to.setSpoilt(from.spoilt);
@@ -605,7 +605,7 @@ class decoder {
             .epoch = from.getEpoch(),
             .stirred = from.getStirred(),
             .finished = from.getFinished(),
-            .room = from.getKnowsRoom() ? std::optional(from.getRoom()) : std::nullopt,
+            .room = from.getRoom(),
             .quiet = from.getQuiet() ? std::optional(from.getBalance()) : std::nullopt,
             .spoilt = from.getSpoilt(),
             .active = from.getActive(),

@@ -147,7 +147,9 @@ tensor stage_actor::to_device(const tensor& source) {
   return detail::place_for(*runner_->memory_, source);
 }
 
-int stage_actor::replica() const { return runner_->link_.replica(); }
+int stage_actor::replica() const {
+  return runner_->planned_.replicated ? std::stoi(runner_->cell_->name) : 0;
+}
 int stage_actor::replicas() const { return static_cast<int>(runner_->planned_.replicas); }
 void stage_actor::all_reduce(tensor& values) { runner_->link_.all_reduce(values, *this); }
 tensor stage_actor::all_gather(const tensor& part) {

@@ -137,9 +137,19 @@ void key_table::close(run_time now) {
   }
 }
 
+void key_table::thaw(run_time now) {
+  frozen_ = false;
+  std::vector<cell*> waiting(frozen_mail_.begin(), frozen_mail_.end());
+  frozen_mail_.clear();
+  sort_by_name(waiting);
+  for (cell* each : waiting) {
+    consider(*each, now);
+  }
+}
+
 // When its mail can be taken. Zero if at once.
 run_time key_table::batch_due(const cell& of) const {
-  if (of.mail.empty() || of.standing.deferred >= stage_->concurrency) {
+  if (frozen_ || of.mail.empty() || of.standing.deferred >= stage_->concurrency) {
     return never;
   }
   return closed_ || of.mail.size() >= stage_->batch_least
@@ -174,6 +184,9 @@ void key_table::consider(cell& changed, run_time now) {
   if (changed.busy || changed.lined) {
     return;
   }
+  if (frozen_ && !changed.mail.empty()) {
+    frozen_mail_.insert(&changed);
+  }
   run_time sleeps_until = never;
   run_time alarm_at = never;
   const auto call = wanted(changed, now, !alarms_held_ || closed_);
@@ -205,6 +218,7 @@ void key_table::forget(cell& ended) {
     ended_.insert(&ended);
   } else {
     changed_.erase(&ended);
+    frozen_mail_.erase(&ended);
     ended_.erase(&ended);
     cells_.erase(cells_.find(ended.name));
   }
@@ -273,10 +287,8 @@ key_table::cell& key_table::take_unsaved() {
 }
 
 void key_table::add_waiting(saved_instance& saved) const {
-  if (stage_->batch_least > 1) {
-    for (const task_queue::entry& letter : cells_.at(saved.name)->mail) {
-      saved.waiting.push_back(letter.content.item);
-    }
+  for (const task_queue::entry& letter : cells_.at(saved.name)->mail) {
+    saved.waiting.push_back(letter.content.item);
   }
 }
 

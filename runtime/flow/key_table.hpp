@@ -61,6 +61,10 @@ class key_table {
   /// While held, nothing begins merely because time has passed, but for instances that have
   /// deferred tasks.
   void hold_alarms(bool held) { alarms_held_ = held; }
+  /// No key takes more of its mail until `thaw`, so that a checkpoint can keep the rest.
+  void freeze() { frozen_ = !closed_; }
+  void thaw(run_time now);
+
   /// No more input will come, so every instance is to finish.
   void close(run_time now);
 
@@ -80,13 +84,13 @@ class key_table {
   cell& take_unsaved();
   /// It was taken, and not saved after all.
   void leave_unsaved(cell& taken) { unsaved_.push_back(&taken); }
-  /// Adds the key's part-filled batch to what was saved.
+  /// Adds the key's mail to what was saved.
   void add_waiting(saved_instance& saved) const;
 
   void set_step_cost(duration cost) { step_cost_ = cost; }
   [[nodiscard]] run_time next_wake(run_time now) const;
   [[nodiscard]] bool has_held_alarm(run_time now) const;
-  [[nodiscard]] bool is_closed() const { return closed_; }
+
   /// No key is in line, busy or suspended.
   [[nodiscard]] bool is_still() const { return line_.empty() && busy_ == 0 && !awaits_outside(); }
   /// Some instance sleeps, or has deferred tasks.
@@ -119,6 +123,7 @@ class key_table {
   /// Kept only until a checkpoint has recorded their end.
   std::unordered_set<cell*> ended_;
   std::vector<cell*> unsaved_;
+  std::unordered_set<cell*> frozen_mail_;
 
   queue_size waiting_;
   queue_size made_here_;
@@ -126,6 +131,7 @@ class key_table {
   std::size_t awaiting_ = 0;
   duration step_cost_{};
   bool alarms_held_ = false;
+  bool frozen_ = false;
   bool closed_ = false;
 };
 

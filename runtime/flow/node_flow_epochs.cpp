@@ -19,12 +19,17 @@ using namespace std::chrono_literals;
 /// How often a node looks at whether an epoch that has been cut is in the way.
 constexpr duration sample_interval = 20ms;
 
-/// The tasks that wait only to fill a batch, and can be saved with it. Those that a stage
-/// downstream waits for cannot.
+/// Tasks that a stage downstream waits for cannot be put in a checkpoint, nor can groups.
+bool can_save_tasks(const stage_flow& stage) {
+  const planned_stage& planned = stage.planned;
+  return stage.checkpointed && !planned.gather && planned.gathered_by.empty() &&
+         planned.ordered_by.empty();
+}
+
+/// Of a stage whose instances have nothing to do.
 std::size_t savable_tasks(const stage_flow& stage) {
   const planned_stage& planned = stage.planned;
-  if (!stage.checkpointed || (planned.batch_least == 1 && !stage.dealer) ||
-      !planned.gathered_by.empty() || !planned.ordered_by.empty()) {
+  if (!can_save_tasks(stage) || !(planned.key || planned.batch_least > 1 || stage.dealer)) {
     return 0;
   }
   return planned.key ? stage.mail().tasks : stage.short_batch().size();
@@ -288,6 +293,7 @@ void node_flow::open_next_epoch(stage_id id) {
   stage.epoch = part_of(stage).report.epoch + 1;
   for (key_table& table : stage.tables) {
     table.hold_alarms(false);
+    table.thaw(now_);
   }
   for (task_queue::entry& held : std::exchange(stage.held_back, {})) {
     arrive(id, std::move(held));
@@ -364,7 +370,7 @@ void node_flow::sample(part_flow& part) {
   report.active = std::exchange(part.stepped_since_sample, false);
   report.awaits_outside = report.obstructed = report.source_paused = false;
   for (const stage_id id : part.members) {
-    const stage_flow& stage = stages_[id];
+    stage_flow& stage = stages_[id];
     if (stage.planned.kind.is_source && !stage.saving) {
       report.source_paused =
           report.source_paused || (!stage.finished && stage.position >= stage.allowance);
@@ -375,7 +381,14 @@ void node_flow::sample(part_flow& part) {
           report.active || stage.instances[device].running() > 0 || next(id, device, now_);
     }
     report.awaits_outside = report.awaits_outside || stage.awaits_outside();
-    report.obstructed = report.obstructed || is_obstructed(stage);
+    if (!is_obstructed(stage)) {
+      continue;
+    }
+    report.obstructed = true;
+    // The other keys must not wait for a hot one's backlog.
+    if (can_save_tasks(stage)) {
+      std::ranges::for_each(stage.tables, &key_table::freeze);
+    }
   }
   part.sample_at = now_ + sample_interval;
   wake_at(part.sample_at);

@@ -27,7 +27,8 @@ struct saved_instance {
   std::optional<task> state;
   /// When each is due, by name.
   std::map<std::string, run_time> timers = {};
-  /// A part-filled batch. These tasks keep their ids, indexes, senders and due times.
+  /// A part-filled batch, or a key's backlog. These tasks keep their ids, indexes, senders and due
+  /// times.
   std::vector<task> waiting = {};
 
   /// It has retired or finished, and takes the place of what was saved under its name.

@@ -4,6 +4,8 @@
 #include <iterator>
 #include <utility>
 
+#include "runtime/data/mix.hpp"
+
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
@@ -14,12 +16,6 @@ constexpr int epoch_to_delay = 10;
 constexpr duration first_patience = 50ms;
 /// An epoch is given up when nothing at all has moved for this long.
 constexpr duration stuck_limit = 60ms;
-
-/// The first cut waits this long to learn how much a source's task becomes.
-constexpr duration wait_for_room = 2s;
-constexpr std::uint64_t first_guess_at_room = 16;
-/// For a stage that has had no input although whole epochs have passed.
-constexpr std::uint64_t later_guess_at_room = 1024;
 
 template <class T>
 void move_to_end(std::vector<T>& from, std::vector<T>& to) {
@@ -37,7 +33,7 @@ run_time after(run_time since, duration time) { return since == never ? never : 
 committer::committer(const plan& planned, stage_id part, run_time now)
     : part_(part),
       reports_(planned.nodes()),
-      began_(now),
+
       next_cut_at_(now + shortest_epoch),
       patience_(first_patience) {
   for (const planned_stage& stage : planned.stages) {
@@ -72,8 +68,7 @@ std::optional<epoch_order> committer::decide(run_time now) {
 std::uint64_t committer::room() const {
   std::uint64_t least = boundless_room;
   for (const part_report& report : reports_) {
-    least = std::min(least,
-                     report.room.value_or(epoch_ > 1 ? later_guess_at_room : first_guess_at_room));
+    least = std::min(least, report.room);
   }
   return std::max(least, least_room_);
 }
@@ -85,10 +80,7 @@ std::optional<epoch_order> committer::decide_to_cut(run_time now) {
     return draining_ ? std::optional(abandon(now, {}, true)) : std::nullopt;
   }
   if (!finished && !draining_) {
-    const bool knows_room = std::ranges::all_of(
-        reports_, [](const part_report& report) { return report.room.has_value(); });
-    const run_time due = std::max(next_cut_at_, knows_room ? began_ : began_ + wait_for_room);
-    wake_at_ = any(&part_report::stirred) ? due : never;
+    wake_at_ = any(&part_report::stirred) ? next_cut_at_ : never;
     if (wake_at_ > now) {
       return std::nullopt;
     }
@@ -141,7 +133,9 @@ std::optional<epoch_order> committer::decide_to_end(run_time now) {
 
 epoch_order committer::abandon(run_time now, duration lost, bool last) {
   at_ = last ? phase::done : phase::open;
-  next_cut_at_ = now + std::max(shortest_epoch, epoch_to_delay * lost);
+  // Cuts that kept step with a steady source would always fall inside a batch.
+  const duration jitter(mix(now.count()) % (shortest_epoch.count() / 4));
+  next_cut_at_ = now + std::max(shortest_epoch, epoch_to_delay * lost) - jitter;
   return {part_, epoch_, epoch_order::kind::abandon, 0, last};
 }
 

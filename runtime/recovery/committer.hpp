@@ -60,7 +60,7 @@ class committer {
   bool draining_ = false;
   bool cut_to_drain_ = false;
   bool cut_with_no_room_ = false;
-  run_time began_;
+
   run_time cut_at_{};
   run_time saving_from_{};
   run_time next_cut_at_;

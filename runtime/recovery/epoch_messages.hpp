@@ -39,9 +39,8 @@ struct part_report {
   /// Something has been done since that cut.
   bool stirred = false;
   bool finished = false;
-  /// How many of the sources' tasks the stateful stages here have room to hold back. Unset while
-  /// one of them has had no input to judge by.
-  std::optional<std::uint64_t> room = {};
+  /// How many of the sources' tasks the stateful stages here have room to hold back.
+  std::uint64_t room = boundless_room;
 
   // The rest is about the epoch that was cut.
   /// Nothing of it is left here. The value is `live_tasks`'s balance.

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstdint>
 #include <limits>
-#include <optional>
 
 #include "runtime/flow/task_queue.hpp"
 #include "runtime/recovery/epoch_messages.hpp"
@@ -24,9 +23,9 @@ class intake_gauge {
   }
 
   /// How many of the sources' tasks come to no more than `limit`, rounded down to a power of two.
-  [[nodiscard]] std::optional<std::uint64_t> positions_within(queue_size limit) const {
+  [[nodiscard]] std::uint64_t positions_within(queue_size limit) const {
     if (tasks_ == 0) {
-      return std::nullopt;
+      return first_guess;
     }
     const double times_over =
         std::min(static_cast<double>(limit.tasks) / static_cast<double>(tasks_),
@@ -36,6 +35,7 @@ class intake_gauge {
   }
 
  private:
+  static constexpr std::uint64_t first_guess = 256;
   static constexpr double most_positions = 1 << 16;
 
   std::uint64_t lowest_ = std::numeric_limits<std::uint64_t>::max();

@@ -224,7 +224,7 @@ TEST(collectives, keep_tensors_on_their_devices_where_nccl_cannot_serve) {
     gpu::stream& stream = devices[replica]->stream_on(0, 1, {});
     stream.enter();
     bare_lane lane;
-    actor_cell cell;
+    actor_cell cell{std::to_string(replica)};
     stint work;
     for (const stint::call call : {stint::call::start, stint::call::step}) {
       work.turns = {{&cell, call}};

@@ -77,10 +77,15 @@ TEST(keys, that_are_hot_block_no_other) {
   stages.add<session>("sessions", session{&lengths, 100ms})
       .from(add_events(stages, 2000, 1ms, user_of))
       .key("user")
-      .deadline(100ms);
-  const json report = run_to_end(stages, {{3}});
+      .deadline(150ms);
+  virtual_journal journal;
+  const auto cluster = journal.start(make_plan(stages, {{3}}), 0);
+  cluster->run(10s);
+  EXPECT_GT(journal.point().stages.front().position, 500) << "its backlog held up every commit";
+  cluster->run();
+  const json report = cluster->report();
   EXPECT_EQ(lengths.size(), 1801);
-  EXPECT_EQ(report["stages"]["sessions"]["late"], 200) << "only the hot key's own tasks are late";
+  EXPECT_EQ(report["stages"]["sessions"]["late"], 199) << "only the hot key's own tasks are late";
 }
 
 TEST(keys, are_spread_over_the_nodes_and_stay_there) {
@@ -132,7 +137,7 @@ TEST(order, holds_the_source_back_behind_a_straggler) {
     run_to_end(stages, shape);
     EXPECT_EQ(next, 3000);
     EXPECT_GE(furthest_ahead, 20);
-    EXPECT_LT(furthest_ahead, 60);
+    EXPECT_LT(furthest_ahead, 40 * shape.cores.size());
   }
 }
 

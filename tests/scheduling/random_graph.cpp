@@ -37,6 +37,7 @@ class builder {
       if (chance(4)) {
         models[stage].follows = true;
         models[leaders[stage] = below(stage)].leads_after = below(40);
+        models[leaders[stage]].keyed = false;  // With no input, it would never finish and emit.
       }
     }
     for (stage_model& model : models) {

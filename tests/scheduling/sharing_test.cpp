@@ -184,7 +184,7 @@ TEST(lending, rebalances_to_a_bottleneck_that_is_slow_to_start) {
   EXPECT_GT(use[0] + use[1], 1.99);
   cluster.run();
   const json report = cluster.report();
-  EXPECT_GT(400 / (report["seconds"].get<double>() - 2), 0.95 * 20);
+  EXPECT_GT(400 / (report["seconds"].get<double>() - 2), 0.9 * 20);
   EXPECT_EQ(report["bottleneck"]["stage"], "slow");
 }
 

@@ -165,15 +165,14 @@ struct PartReport {
   epoch @1 :UInt64;
   stirred @2 :Bool;
   finished @3 :Bool;
-  knowsRoom @4 :Bool;
-  room @5 :UInt64;
-  quiet @6 :Bool;
-  balance @7 :UInt64;
-  spoilt @8 :Bool;
-  active @9 :Bool;
-  awaitsOutside @10 :Bool;
-  obstructed @11 :Bool;
-  sourcePaused @12 :Bool;
+  room @4 :UInt64;
+  quiet @5 :Bool;
+  balance @6 :UInt64;
+  spoilt @7 :Bool;
+  active @8 :Bool;
+  awaitsOutside @9 :Bool;
+  obstructed @10 :Bool;
+  sourcePaused @11 :Bool;
 }
 
 struct Timer {
