@@ -15,7 +15,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::StartsWith;
 
-const words ledger{"work uses = 'burn', with.ms = 0.2", "colour uses = 'colour'",
+const words ledger{"work uses = 'burn', with.ms = 0.2", "colour uses = 'colour', with.colours = 20",
                    "tally uses = 'tally', key = 'colour'"};
 
 class recovery : public command_fixture {
@@ -51,7 +51,7 @@ class recovery : public command_fixture {
       by_colour[row.at("colour")][row.at("seen")] = row;
     }
     for (const auto& [colour, rows] : by_colour) {
-      ASSERT_EQ(rows.size(), count / 3);
+      ASSERT_EQ(rows.size(), count / by_colour.size());
       std::uint64_t sum = 0;
       for (const auto& [seen, row] : rows) {
         ASSERT_EQ(row.at("sum"), sum += row.at("index").get<std::uint64_t>());
@@ -201,9 +201,9 @@ TEST_F(recovery, state_that_is_not_saved_is_pointed_out) {
 TEST_F(recovery, a_program_resumes_inside_its_own_process) {
   bool fails = true;
   pipeline p;
-  const auto source = p.add("source", "arrivals").with({{"count", 100}, {"rate", 400}});
+  const auto source = p.add("source", "arrivals").with({{"count", tasks}, {"rate", 400}});
   auto work = p.add("work", [&](const task& input) {
-    if (fails && input.index() == 99 && has_committed()) {
+    if (fails && input.index() % 20 == 0 && committed() > 0) {
       throw std::runtime_error("not now");
     }
     return input;
@@ -212,8 +212,8 @@ TEST_F(recovery, a_program_resumes_inside_its_own_process) {
   EXPECT_THROW(spillway::run(p, {.out = out}), run_error);
   fails = false;
   const json figures = spillway::run(p, {.out = out, .resume = true});
-  EXPECT_LT(figures.at("stages").at("work").at("completed"), 100);
-  expect_every_index_once(100);
+  EXPECT_LT(figures.at("stages").at("work").at("completed"), tasks);
+  expect_every_index_once(tasks);
 }
 
 // Never remake this folder: it stands for those that users have.

@@ -55,7 +55,7 @@ c = { uses = "arrivals", with.count = 3 }
   stage_id b = id_in(planned, "b");
 };
 
-task numbered(int number) { return task({{"number", number}}); }
+task numbered(int number) { return task().set_field("number", number); }
 
 TEST_F(journal_file, merges_commits_and_finds_stages_by_name) {
   EXPECT_THAT(reopen().stages, IsEmpty());

@@ -22,6 +22,7 @@ using namespace std::chrono_literals;
 
 constexpr int nodes = 3;
 constexpr std::uint64_t ledger_tasks = 900;
+constexpr std::uint64_t keys = 20;
 constexpr auto hang_limit = 60s;
 
 const std::string ledger = fmt::format(R"(
@@ -30,11 +31,11 @@ plugins = ["rehearsal_stages"]
 [stages]
 source = {{ uses = "arrivals", with = {{ count = {}, bytes = 4096, rate = 700 }} }}
 work = {{ uses = "burn", from = "source", with.ms = 0.5 }}
-colour = {{ uses = "colour", from = "work" }}
+colour = {{ uses = "colour", from = "work", with.colours = {} }}
 tally = {{ uses = "tally", from = "colour", key = "colour" }}
 results = {{ uses = "jsonl", from = "tally", with.path = "results.jsonl" }}
 )",
-                                       ledger_tasks);
+                                       ledger_tasks, keys);
 
 class soak_round {
  public:
@@ -127,7 +128,7 @@ class soak_round {
     const std::vector<json> rows = read_json_lines(out_ / "results.jsonl");
     for (const json& row : rows) {
       indexes.insert(row.at("index").get<std::uint64_t>());
-      if (row.at("seen") <= ledger_tasks / 3) {
+      if (row.at("seen") <= ledger_tasks / keys) {
         counts.emplace(row.at("colour"), row.at("seen"));
       }
     }

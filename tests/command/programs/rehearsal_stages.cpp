@@ -78,7 +78,16 @@ std::optional<task> drop_first(const task& input) {
   return input.index() == 0 ? std::nullopt : std::optional(input);
 }
 
-task colour(task input) { return input.set_field("colour", input.index() % 3); }
+class colour {
+ public:
+  explicit colour(const options& with) : colours_(with.get<std::size_t>("colours", 3)) {}
+  [[nodiscard]] task step(task input) const {
+    return input.set_field("colour", input.index() % colours_);
+  }
+
+ private:
+  std::size_t colours_;
+};
 
 /// Numbers the tasks of its key, and sums their indexes. Run folders kept as fixtures hold its
 /// state.
@@ -180,7 +189,7 @@ SPILLWAY_PLUGIN(stages) {
   stages.add<act>("act");
   stages.add("stamp_node", stamp_node);
   stages.add("drop_first", drop_first);
-  stages.add("colour", colour);
+  stages.add<colour>("colour");
   stages.add<tally>("tally");
   stages.add<forgetful>("forgetful");
   stages.add("weigh", weigh);
