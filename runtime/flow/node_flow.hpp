@@ -196,6 +196,7 @@ class node_flow {
   void update_report(part_flow& part);
   void sample(part_flow& part);
   [[nodiscard]] bool is_quiet(const part_flow& part) const;
+  [[nodiscard]] bool waits_to_finish(const stage_flow& stage) const;
   [[nodiscard]] bool is_obstructed(const stage_flow& stage) const;
   static void count_by_epoch(stage_flow& stage, const stint& work);
   void receive_epoch_news(int peer, flow_message& message);

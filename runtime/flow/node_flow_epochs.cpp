@@ -339,6 +339,19 @@ bool node_flow::is_quiet(const part_flow& part) const {
   return std::cmp_equal(live_[part.id].oldest().tasks, savable);
 }
 
+// No `finish` begins while an epoch ends, or it might be called again after a recovery.
+bool node_flow::waits_to_finish(const stage_flow& stage) const {
+  if (stage.finished || stage.capacity() == 0 || stage.running() > 0 || stage.closing_epoch) {
+    return false;
+  }
+  if (stage.planned.kind.is_source) {
+    return stage.producing && std::ranges::any_of(stage.instances, [](const instance_pool& pool) {
+             return pool.idle(1).has_value();
+           });
+  }
+  return arrivals_have_ended(stage) && stage.waiting() == 0 && !stage.awaits_outside();
+}
+
 bool node_flow::is_obstructed(const stage_flow& stage) const {
   if (!stage.checkpointed || stage.planned.kind.is_source || stage.finished) {
     return false;
@@ -371,6 +384,11 @@ void node_flow::sample(part_flow& part) {
   report.awaits_outside = report.obstructed = report.source_paused = false;
   for (const stage_id id : part.members) {
     stage_flow& stage = stages_[id];
+    // Only a leader's can keep the epoch itself from ending.
+    const bool leads = std::ranges::any_of(stage.planned.outputs, [](const planned_output& output) {
+      return !output.followers.empty();
+    });
+    report.obstructed = report.obstructed || (leads && waits_to_finish(stage));
     if (stage.planned.kind.is_source && !stage.saving) {
       report.source_paused =
           report.source_paused || (!stage.finished && stage.position >= stage.allowance);

@@ -56,7 +56,9 @@ std::string edges_of(const planned_stage& stage, const std::vector<std::string>&
   for (const followed_output& leader : stage.follows) {
     text += (&leader == &stage.follows.front() ? "; follows " : ", ") + leader.name;
   }
-  return stage.gather ? text + "; gathers " + planned.stages[*stage.gather].name : text;
+  text += stage.gather ? "; gathers " + planned.stages[*stage.gather].name : "";
+  text += stage.key ? "; by " + *stage.key : "";
+  return stage.ordered ? text + "; in order" : text;
 }
 
 std::string queue_of(const planned_stage& stage) {
@@ -73,7 +75,10 @@ bool prefers_gpu(const planned_stage& stage) { return kind_of(stage) == gpu::dev
 
 row row_of(const planned_stage& stage, std::string edges) {
   const double cores = std::reduce(stage.guaranteed.begin(), stage.guaranteed.end());
-  const std::string batch = stage.gather ? "group" : fmt::to_string(stage.batch);
+  const std::string batch = stage.gather ? "group"
+                            : stage.batch_least > 1
+                                ? fmt::format("{}-{}", stage.batch_least, stage.batch)
+                                : fmt::to_string(stage.batch);
   return {
       stage.name,
       stage.uses.empty() ? "(program)" : stage.uses,
@@ -160,6 +165,9 @@ std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
         fmt::format("\"{}\" has {} replica{}, and waits for rounds of {} task{}.\n", stage.name,
                     stage.replicas, stage.replicas == 1 ? "" : "s", stage.replicas * stage.batch,
                     stage.replicas * stage.batch == 1 ? "" : "s");
+  }
+  if (stage.drops_oldest) {
+    notes += fmt::format("\"{}\" drops its oldest task when its queue is full.\n", stage.name);
   }
   if (stage.has_unsaved_state()) {
     notes += unsaved_state_note(stage) + '\n';

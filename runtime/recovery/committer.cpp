@@ -15,7 +15,8 @@ constexpr duration shortest_epoch = 250ms;
 constexpr int epoch_to_delay = 10;
 constexpr duration first_patience = 50ms;
 /// An epoch is given up when nothing at all has moved for this long.
-constexpr duration stuck_limit = 60ms;
+constexpr duration usual_stuck_limit = 60ms;
+constexpr duration stuck_limit_in_drain = 500ms;
 
 template <class T>
 void move_to_end(std::vector<T>& from, std::vector<T>& to) {
@@ -114,7 +115,9 @@ std::optional<epoch_order> committer::decide_to_end(run_time now) {
 
   const bool all_told = std::ranges::all_of(
       reports_, [&](const part_report& report) { return report.epoch == epoch_; });
-  const bool idle = all_told && !any(&part_report::active);
+  // If all are quiet, what is left is on its way.
+  const bool idle = all_told && !any(&part_report::active) && !all(&part_report::quiet);
+  const duration stuck_limit = draining_ ? stuck_limit_in_drain : usual_stuck_limit;
   keep_time(stuck_since_, idle && !any(&part_report::awaits_outside), now);
   keep_time(obstructed_since_,
             any(&part_report::obstructed) || (idle && any(&part_report::source_paused)), now);

@@ -72,16 +72,7 @@ TEST_F(refusals, a_misspelling_suggests_the_nearest_name) {
 
 TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
   constexpr const char* cause = "is not available in this version";
-  expect_key_refused({{"batch = {min = 2}", cause},
-
-                      {"key = 'user'", cause},
-                      {"ordered = true", cause},
-                      {"concurrency = 4", cause},
-                      {"when_full = 'drop_oldest'", cause},
-                      {"isolation = 'process'", cause},
-                      {"timeout = '1s'", cause},
-                      {"retries = 1", cause},
-                      {"on_failure = 'skip'", cause}});
+  expect_key_refused({{"isolation = 'process'", cause}, {"timeout = '1s'", cause}});
   expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
   EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}"),
               AllOf(StartsWith("p.toml:1: "), HasSubstr(cause)));
@@ -89,6 +80,28 @@ TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
       refusal("pipeline.policy_with = {}\n" + preamble +
               "x = {uses = 'pass', from = 'source', when_full = 'wait', on_failure = 'stop'}"),
       "(accepted)");
+}
+
+TEST_F(refusals, keys_orders_and_batches_that_cannot_work) {
+  expect_key_refused({
+      {"batch = {}", "needs a size"},
+      {"batch = {wait = '5ms'}", "needs a size"},
+      {"batch = {mim = 2}", R"(Did you mean "min"?)"},
+      {"batch = {min = 4, max = 2}", "batch.max must be"},
+      {"batch = {max = 2, wait = 5}", "a time with its unit"},
+      {"key = ''", "the name of a field"},
+      {"key = 3", "must be text"},
+      {"ordered = 'yes'", "true or false"},
+      {"concurrency = 0", "concurrency must be"},
+      {"retries = -1", "retries must be"},
+  });
+  expect_stage_refused({
+      {"uses = 'pass', from = 'source', batch = {min = 2}", "takes a single task"},
+      {"uses = 'batcher', from = 'source', batch = {min = 8}, queue = 4", "its batch's min, 8"},
+      {"uses = 'pass', from = 'source', ordered = true, instances = 2", "its tasks in order"},
+      {"uses = 'pass', from = 'source', key = 'user', replicas = 2", "has one instance"},
+      {"uses = 'arrivals', key = 'user'", "a source takes no tasks"},
+  });
 }
 
 TEST_F(refusals, values_of_the_wrong_type_or_size) {
