@@ -52,7 +52,10 @@ fs::path locate(const setting_reader& entry) {
 
 }  // namespace
 
-stage_catalog::stage_catalog() { add_built_in_stages(*this); }
+stage_catalog::stage_catalog() {
+  add_type("arrivals", arrivals_type());
+  add_built_in_stages(*this);
+}
 
 void stage_catalog::load_plugin(const setting_reader& entry) {
   const fs::path file = locate(entry);

@@ -17,8 +17,10 @@ constexpr duration short_step = 500us;
 constexpr duration background_patience = 30ms;
 /// A step on a GPU cannot move. Once it has been parked this long, it gets a tenth of the time.
 constexpr duration longest_parking = 100ms;
-/// The background is avoided for this long after the last sign of other programs on the cores.
-constexpr duration crowded_span = 1s;
+/// After a sign of other programs on the cores, the background is avoided for as long as such signs
+/// have been coming, within these bounds. So a passing one costs little.
+constexpr duration shortest_avoidance = 100ms;
+constexpr duration longest_avoidance = 1s;
 
 }  // namespace
 
@@ -347,8 +349,7 @@ void dispatcher::begin(lane_id lane, run_time now, std::vector<order>& orders) {
   state.busy = true;
   state.held = {};
   state.assigned_at = now;
-  const stint::call call = state.work.begins_with;
-  if (call == stint::call::start || call == stint::call::step || call == stint::call::finish) {
+  if (begins_round(state.work.begins_with)) {
     ++devices_[device_of(lane)].rounds[state.work.stage];
   }
   orders.push_back({order::kind::begin, lane});
@@ -428,7 +429,12 @@ bool dispatcher::recall_overdue(run_time now) {
 }
 
 void dispatcher::avoid_background(run_time now) {
-  background_from_ = std::max(background_from_, now + crowded_span);
+  if (background_from_ == run_time() || now - longest_avoidance > background_from_) {
+    crowded_since_ = now;
+  }
+  background_from_ =
+      std::max(background_from_,
+               now + std::clamp(now - crowded_since_, shortest_avoidance, longest_avoidance));
 }
 
 device_load dispatcher::load(device_id device, run_time now) {

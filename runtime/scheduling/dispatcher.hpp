@@ -146,7 +146,7 @@ class dispatcher {
     std::vector<duration> served;
     /// The group that takes this GPU, if the stage's steps take several.
     std::vector<const gpu_group*> groups;
-    /// The calls begun here that every replica makes.
+    /// The rounds begun here.
     std::vector<std::size_t> rounds;
     /// While a group claims this GPU: when that expects to have the rest.
     std::optional<run_time> claimed_for;
@@ -217,6 +217,10 @@ class dispatcher {
   void vacate(lane_id lane);
 
   [[nodiscard]] bool is_replica(lane_id lane) const { return lane >= first_replica_lane_; }
+  /// Whether every replica makes that call, and as often.
+  [[nodiscard]] static bool begins_round(stint::call call) {
+    return call == stint::call::start || call == stint::call::step || call == stint::call::finish;
+  }
   [[nodiscard]] bool is_visiting(lane_id lane, std::size_t partition) const;
   /// The partition's own foreground lane, unless that is free and a replica is running there.
   [[nodiscard]] lane_id front_lane(std::size_t partition) const;
@@ -249,6 +253,7 @@ class dispatcher {
   std::size_t offers_ = 0;
   run_time charged_until_{};
   run_time background_from_{};
+  run_time crowded_since_{};
 };
 
 }  // namespace spillway

@@ -165,7 +165,7 @@ bool dispatcher::may_pass_claim(const choice& option, run_time now) const {
     return now - option.call.since > replica_patience;
   }
   const std::pair own(stage, devices_[partitions_[option.partition].device].rounds[stage]);
-  return own < *last_running || (own == *last_running && option.call.call == stint::call::resume);
+  return own < *last_running || (own == *last_running && !begins_round(option.call.call));
 }
 
 // In the background, which is no place for a replica, nor for collecting partitions.

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
+#include <mutex>
+#include <span>
 #include <spillway/plugin.hpp>
 
 #include "runtime/data/time.hpp"
@@ -20,12 +23,32 @@ run_time moment_at(double seconds) {
   return run_time(std::llround(std::min(seconds, last_second) * 1e9));
 }
 
+/// Keeps the traces that checking a pipeline has read. Reading one again once the run's clock is
+/// going would make its first arrivals late.
+class trace_shelf {
+ public:
+  /// Valid for as long as the shelf.
+  std::span<const duration> get(const std::filesystem::path& file, const std::string& column) {
+    const std::scoped_lock lock(mutex_);
+    auto found = traces_.find({file, column});
+    if (found == traces_.end()) {
+      found = traces_.emplace(std::pair(file, column), read_trace(file, column)).first;
+    }
+    return found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::pair<std::filesystem::path, std::string>, std::vector<duration>> traces_;
+};
+
 class arrivals {
  public:
   static inline const stage_traits traits{.only_waits = true};
 
-  explicit arrivals(const options& with)
-      : count_(with.get<std::size_t>("count", std::numeric_limits<std::size_t>::max())),
+  arrivals(std::shared_ptr<trace_shelf> shelf, const options& with)
+      : shelf_(std::move(shelf)),
+        count_(with.get<std::size_t>("count", std::numeric_limits<std::size_t>::max())),
         rate_(find_between(with, "rate", 1e-6, 1e12)),
         bytes_(find_between<std::int64_t>(with, "bytes", 0, max_payload_bytes).value_or(0)) {
     if (const auto seconds = find_between(with, "seconds", 0.0, last_second)) {
@@ -76,7 +99,7 @@ class arrivals {
       with.refuse("rate", "cannot go with a `trace`. Use `speed` to replay the trace faster.");
     }
     try {
-      trace_ = read_trace(*file, column.value_or(""));
+      trace_ = shelf_->get(*file, column.value_or(""));
     } catch (const std::runtime_error& error) {
       with.refuse("trace", fmt::format("cannot be used: {}", error.what()));
     }
@@ -97,18 +120,21 @@ class arrivals {
     return next;
   }
 
+  std::shared_ptr<trace_shelf> shelf_;
   std::size_t count_;
   std::optional<double> rate_;
   std::int64_t bytes_;
   std::vector<std::int64_t> payload_shape_{bytes_};
   run_time end_ = never;
-  std::vector<duration> trace_;
+  std::span<const duration> trace_;
   double speed_ = 1;
   std::size_t next_ = 0;
 };
 
 }  // namespace
 
-void add_arrivals(registry& stages) { stages.add<arrivals>("arrivals"); }
+detail::stage_type arrivals_type() {
+  return detail::stage_type_of<arrivals>(std::make_shared<trace_shelf>());
+}
 
 }  // namespace spillway

@@ -55,7 +55,6 @@ class fault {
 }  // namespace
 
 void add_built_in_stages(registry& stages) {
-  add_arrivals(stages);
   add_burn(stages);
   add_files(stages);
   add_jsonl(stages);

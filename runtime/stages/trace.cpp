@@ -162,10 +162,13 @@ class trace_reader {
 
   void add(const csv_row& row) {
     const std::string text = text_of(row);
-    const auto american = read_time_cell(text, notation::american);
-    const auto european =
-        american && american->is_universal ? american : read_time_cell(text, notation::european);
-    if (!american && !european) {
+    // Failing to read a cell is slow, so a notation that has failed once is not tried again.
+    const auto read_as = [&](const reading& column) {
+      return column.fits ? read_time_cell(text, column.habit) : std::nullopt;
+    };
+    const auto american = read_as(american_);
+    const auto european = american && american->is_universal ? american : read_as(european_);
+    if (!american && !european && !is_time(text)) {
       fail_at(row.number, not_a_time(text));
     }
     extend(american_, american, row);

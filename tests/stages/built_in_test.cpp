@@ -129,6 +129,14 @@ TEST_F(built_in, arrivals_ends_at_whichever_limit_comes_first) {
   EXPECT_EQ(count_arrivals({{"seconds", 0}}), 0U);
 }
 
+TEST_F(built_in, a_trace_is_read_before_the_run_and_not_again) {
+  const fs::path trace = folder.write("t.csv", "t\n0.001\n0.002\n");
+  add_arrivals({{"trace", trace}});
+  const plan planned = make_plan(stages, {{1}});
+  fs::remove(trace);
+  EXPECT_NO_THROW(planned.stages.front().make());
+}
+
 TEST_F(built_in, a_paced_task_never_comes_before_it_is_due) {
   const auto stamp =
       stages
