@@ -13,6 +13,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/targets.cmake)
 
 # The one library that programs and plug-ins link. Each layer adds itself to it.

@@ -47,6 +47,15 @@ spillway_add_tests(gpu)
 add_dependencies(gpu_tests spillway_command)
 spillway_add_tests(scheduling)
 spillway_add_tests(transport)
+add_executable(wire_fuzzer EXCLUDE_FROM_ALL transport/fuzz/main.cpp transport/wire_fuzzing.cpp)
+target_link_libraries(wire_fuzzer PRIVATE spillway_internals -fsanitize=fuzzer)
+if(SPILLWAY_SANITIZERS MATCHES address)
+  # The fuzzer is guided by its coverage of these alone, because measuring it slows them down.
+  file(GLOB fuzzed ../runtime/cluster/wire*.cpp ../runtime/flow/*.cpp ../runtime/recovery/*.cpp
+    ../transport/framing.cpp ../transport/handshake.cpp)
+  set_source_files_properties(${fuzzed} TARGET_DIRECTORY spillway_runtime spillway_transport
+    PROPERTIES COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+endif()
 if(SPILLWAY_BUILD_EXAMPLES)
   spillway_add_tests(examples)
   add_dependencies(examples_tests primes word_count spillway_command)

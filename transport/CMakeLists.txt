@@ -8,6 +8,8 @@ spillway_add_layer(spillway_transport spillway_gpu PkgConfig::ucx CapnProto::cap
 target_sources(spillway_transport PRIVATE ${schema_sources})
 target_include_directories(spillway_transport SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 add_dependencies(spillway_transport spillway_schemas)
+set_source_files_properties(${schema_sources} PROPERTIES COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:Clang>:-include;transport/schemas/capnp_prelude.hpp>")
 set_source_files_properties(summation.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 
 # A module, so that only runs with replicas on GPUs load NCCL, or need it.

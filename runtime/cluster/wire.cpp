@@ -433,6 +433,22 @@ class decoder {
     return given;
   }
 
+  [[nodiscard]] int replica(stage_id of, std::uint32_t given) const {
+    if (const planned_stage& owner = plan_.stages[stage(of)]; given >= owner.replicas) {
+      throw std::runtime_error(fmt::format("stage \"{}\" has no replica {}", owner.name, given));
+    }
+    return static_cast<int>(given);
+  }
+
+  /// For a time that others are added to, which must not overflow.
+  static duration bounded(std::int64_t nanoseconds) {
+    constexpr std::int64_t decades = std::int64_t{1} << 60;
+    if (nanoseconds < -decades || nanoseconds > decades) {
+      throw std::runtime_error("a time is out of range");
+    }
+    return duration(nanoseconds);
+  }
+
   static std::string read(capnp::Text::Reader from) { return {from.begin(), from.size()}; }
 
   [[nodiscard]] node_failure read(schema::NodeFailure::Reader from) const {
@@ -481,10 +497,10 @@ class decoder {
             .dropped = from.getDropped(),
             .late = from.getLate(),
             .queued = from.getQueued(),
-            .busy = duration(from.getBusy()),
-            .borrowed = duration(from.getBorrowed()),
-            .overflowed = duration(from.getOverflowed()),
-            .occupied = duration(from.getOccupied()),
+            .busy = bounded(from.getBusy()),
+            .borrowed = bounded(from.getBorrowed()),
+            .overflowed = bounded(from.getOverflowed()),
+            .occupied = bounded(from.getOccupied()),
             .latency = {read_all<std::uint64_t>(from.getLatency())}};
   }
 
@@ -531,7 +547,7 @@ class decoder {
             .tasks = from.getTasks(),
             .bytes = from.getBytes(),
             .backlog = from.getBacklog(),
-            .task_cost = duration(from.getTaskCost())};
+            .task_cost = bounded(from.getTaskCost())};
   }
 
   [[nodiscard]] flow_message::hand read(schema::Hand::Reader from) const {
@@ -556,8 +572,8 @@ class decoder {
       throw std::runtime_error("a collective's data is missing");
     }
     return {.group = stage(from.getGroup()),
-            .from = static_cast<int>(from.getFrom()),
-            .to = static_cast<int>(from.getTo()),
+            .from = replica(from.getGroup(), from.getFrom()),
+            .to = replica(from.getGroup(), from.getTo()),
             .turn = from.getTurn(),
             .call = read(from.getCall()),
             .data = buffers_.front()};
@@ -669,8 +685,7 @@ class decoder {
                                          detail::lineage{.sender = names_[stage(from.getSender())],
                                                          .spelt_id = std::move(id),
                                                          .index = from.getIndex(),
-
-                                                         .due = run_time(from.getDue())}));
+                                                         .due = bounded(from.getDue())}));
     }
     for (const auto entry : from.getTensors()) {
       item.set_tensor(read(entry.getName()), read(entry));

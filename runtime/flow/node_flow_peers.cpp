@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "runtime/flow/message_check.hpp"
 #include "runtime/flow/node_flow.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 
@@ -7,6 +8,7 @@
 namespace spillway {
 
 void node_flow::receive(int peer, flow_message message, run_time now) {
+  expect_fit(message, plan_, peer, rank_);
   now_ = now;
   ++progress_.messages_received;
   for (auto& publication : message.publications) {

@@ -33,8 +33,10 @@ void latency_histogram::record(duration latency) {
 }
 
 void latency_histogram::merge(const latency_histogram& other) {
-  buckets.resize(std::max(buckets.size(), other.buckets.size()));
-  for (std::size_t bucket = 0; bucket < other.buckets.size(); ++bucket) {
+  // It may have come from another node, with buckets that no duration falls in.
+  const std::size_t count = std::min(other.buckets.size(), bucket_of(duration::max().count()) + 1);
+  buckets.resize(std::max(buckets.size(), count));
+  for (std::size_t bucket = 0; bucket < count; ++bucket) {
     buckets[bucket] += other.buckets[bucket];
   }
 }

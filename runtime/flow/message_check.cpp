@@ -1,0 +1,115 @@
+#include "runtime/flow/message_check.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "runtime/pipeline/replica_places.hpp"
+
+namespace spillway {
+namespace {
+
+class checker {
+ public:
+  checker(const plan& planned, int sender, int receiver)
+      : stages_(planned.stages), sender_(sender), receiver_(receiver) {}
+
+  void check(const flow_message& said) const {
+    check_all(said.publications);
+    check_all(said.deliveries);
+    check_all(said.spent_marks);
+    check_all(said.gaps);
+    check_all(said.hands);
+    check_all(said.pauses);
+    check_all(said.epoch_orders);
+    check_all(said.part_reports);
+    check_all(said.snapshots);
+  }
+
+ private:
+  void expect(bool fits, std::string_view what, stage_id id) const {
+    if (!fits) {
+      throw std::runtime_error(fmt::format(
+          R"(it sent {} for stage "{}" that the plan has no place for)", what, stages_[id].name));
+    }
+  }
+
+  template <class T>
+  void check_all(const std::vector<T>& all) const {
+    for (const T& each : all) {
+      check(each);
+    }
+  }
+
+  void check(const flow_message::publication& said) const {
+    expect(stages_[said.stage].runs_on(sender_), "a version", said.stage);
+  }
+
+  void check(const flow_message::delivery& said) const {
+    const planned_stage& stage = stages_[said.stage];
+    expect(!stage.inputs.empty() && std::ranges::count(intake_ranks(stage), receiver_) > 0, "tasks",
+           said.stage);
+    check_all(said.parcels);
+  }
+
+  void check(const flow_message::hand& said) const {
+    const planned_stage& stage = stages_[said.stage];
+    expect(
+        takes_rounds(stage) && stage.hosts.front() == sender_ && said.parcels.size() <= stage.batch,
+        "a round", said.stage);
+    check_all(said.parcels);
+  }
+
+  void check(const parcel& said) const {
+    check_all(said.marks);
+    check_all(said.spans);
+  }
+
+  void check(const group_mark& said) const {
+    expect(stages_[said.gatherer].gather.has_value(), "part of a group", said.gatherer);
+  }
+
+  void check(const order_span& said) const {
+    expect(stages_[said.orderer].ordered, "a place in an order", said.orderer);
+  }
+
+  void check(const flow_message::order_pause& said) const {
+    const planned_stage& stage = stages_[said.orderer];
+    expect(stage.ordered && stage.hosts.front() == sender_, "a pause", said.orderer);
+  }
+
+  void check(const epoch_order& said) const {
+    expect(is_part(said.part) && sender_ == 0, "an epoch's end", said.part);
+  }
+
+  void check(const part_report& said) const {
+    expect(is_part(said.part) && receiver_ == 0, "a report", said.part);
+  }
+
+  void check(const part_snapshot& said) const {
+    std::vector<stage_id> members;
+    for (stage_id id = 0; id < stages_.size(); ++id) {
+      if (stages_[id].part == said.part) {
+        members.push_back(id);
+      }
+    }
+    expect(is_part(said.part) && receiver_ == 0 &&
+               std::ranges::equal(said.stages, members, {}, &saved_stage::stage),
+           "a snapshot", said.part);
+  }
+
+  [[nodiscard]] bool is_part(stage_id id) const { return stages_[id].part == id; }
+
+  const std::vector<planned_stage>& stages_;
+  int sender_;
+  int receiver_;
+};
+
+}  // namespace
+
+void expect_fit(const flow_message& said, const plan& planned, int sender, int receiver) {
+  checker(planned, sender, receiver).check(said);
+}
+
+}  // namespace spillway
