@@ -15,9 +15,13 @@ target_include_directories(upscale_core PUBLIC .)
 target_link_libraries(upscale_core
   PUBLIC JPEG::JPEG PNG::PNG PRIVATE PkgConfig::exif OpenMP::OpenMP_CXX ${DNNL_LIBRARY})
 
+# What joins them to Spillway. examples/frames uses it too.
+add_library(upscale_stage_kit STATIC stage_kit/stage_kit.cpp)
+target_link_libraries(upscale_stage_kit PUBLIC upscale_core Spillway::spillway)
+
 file(GLOB stages CONFIGURE_DEPENDS stages/*.cpp)
 spillway_add_plugin(upscale ${stages})
-target_link_libraries(upscale PRIVATE upscale_core)
+target_link_libraries(upscale PRIVATE upscale_stage_kit)
 
 if(SPILLWAY_HAS_CUDA)
   add_library(upscale_cublas STATIC cuda/cublas.cpp)
@@ -29,6 +33,6 @@ if(SPILLWAY_HAS_CUDA)
   spillway_add_plugin(upscale_cuda cuda/module.cpp cuda/launch.cu)
   spillway_use_cuda(upscale_cuda)
   target_link_libraries(upscale_cuda PRIVATE upscale_cublas)
-  target_compile_definitions(upscale PRIVATE UPSCALE_HAS_CUDA)
-  add_dependencies(upscale upscale_cuda)
+  target_compile_definitions(upscale_stage_kit PRIVATE UPSCALE_HAS_CUDA)
+  add_dependencies(upscale_stage_kit upscale_cuda)
 endif()

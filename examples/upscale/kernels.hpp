@@ -4,13 +4,8 @@
 #include <cstring>
 #include <variant>
 
+#include "any_device.hpp"
 #include "network.hpp"
-
-#ifdef __CUDACC__
-#define UPSCALE_ANY_DEVICE __host__ __device__
-#else
-#define UPSCALE_ANY_DEVICE
-#endif
 
 // What the mixed-precision network does between its matrix products. A kernel is called once for
 // each index below its `size`, in any order, and the same code runs on a GPU and on the host.
@@ -22,7 +17,7 @@ struct bfloat16 {
   std::uint16_t bits;
 
   /// The nearest, with ties to even.
-  UPSCALE_ANY_DEVICE static bfloat16 of(float value) {
+  ANY_DEVICE static bfloat16 of(float value) {
     std::uint32_t whole = 0;
     memcpy(&whole, &value, sizeof whole);
     const bool is_nan = (whole & 0x7FFFFFFFU) > 0x7F800000U;
@@ -30,7 +25,7 @@ struct bfloat16 {
                                               : (whole + 0x7FFFU + (whole >> 16U & 1U)) >> 16U)};
   }
 
-  [[nodiscard]] UPSCALE_ANY_DEVICE float value() const {
+  [[nodiscard]] ANY_DEVICE float value() const {
     const std::uint32_t whole = std::uint32_t{bits} << 16U;
     float result = 0;
     memcpy(&result, &whole, sizeof result);
@@ -51,12 +46,12 @@ struct convolution {
   unsigned first_parameter;
 
   /// Tensor cores want columns of whole 16 bytes, so matrices get rows of zeros.
-  UPSCALE_ANY_DEVICE static unsigned padded(unsigned rows) { return (rows + 7) / 8 * 8; }
-  [[nodiscard]] UPSCALE_ANY_DEVICE unsigned term_rows() const { return padded(taps * inputs); }
-  [[nodiscard]] UPSCALE_ANY_DEVICE unsigned output_rows() const { return padded(outputs); }
-  [[nodiscard]] UPSCALE_ANY_DEVICE unsigned pixels() const { return count * side * side; }
+  ANY_DEVICE static unsigned padded(unsigned rows) { return (rows + 7) / 8 * 8; }
+  [[nodiscard]] ANY_DEVICE unsigned term_rows() const { return padded(taps * inputs); }
+  [[nodiscard]] ANY_DEVICE unsigned output_rows() const { return padded(outputs); }
+  [[nodiscard]] ANY_DEVICE unsigned pixels() const { return count * side * side; }
 
-  [[nodiscard]] UPSCALE_ANY_DEVICE unsigned parameter_of(unsigned term, unsigned output) const {
+  [[nodiscard]] ANY_DEVICE unsigned parameter_of(unsigned term, unsigned output) const {
     return first_parameter + (output * inputs + term % inputs) * taps + term / inputs;
   }
 };
@@ -69,7 +64,7 @@ struct round_weights {
 
   [[nodiscard]] unsigned size() const { return layer.term_rows() * layer.output_rows(); }
 
-  UPSCALE_ANY_DEVICE void operator()(unsigned index) const {
+  ANY_DEVICE void operator()(unsigned index) const {
     const unsigned term = index % layer.term_rows();
     const unsigned output = index / layer.term_rows();
     const bool is_real = term < convolution::taps * layer.inputs && output < layer.outputs;
@@ -88,7 +83,7 @@ struct unfold {
 
   [[nodiscard]] unsigned size() const { return layer.term_rows() * layer.pixels(); }
 
-  UPSCALE_ANY_DEVICE void operator()(unsigned index) const {
+  ANY_DEVICE void operator()(unsigned index) const {
     const unsigned term = index % layer.term_rows();
     const unsigned pixel = index / layer.term_rows();
     const unsigned tap = term / layer.inputs;
@@ -115,7 +110,7 @@ struct measure_errors {
 
   [[nodiscard]] unsigned size() const { return layer.pixels(); }
 
-  UPSCALE_ANY_DEVICE void operator()(unsigned pixel) const {
+  ANY_DEVICE void operator()(unsigned pixel) const {
     const float weight = importance[pixel / layer.side / layer.side] /
                          static_cast<float>(layer.pixels() * layer.outputs);
     float squared = 0;
@@ -142,7 +137,7 @@ struct fold {
     return convolution::padded(layer.inputs) * layer.count * (layer.side + 2) * (layer.side + 2);
   }
 
-  UPSCALE_ANY_DEVICE void operator()(unsigned index) const {
+  ANY_DEVICE void operator()(unsigned index) const {
     const unsigned wider = layer.side + 2;
     const unsigned channel = index % convolution::padded(layer.inputs);
     const unsigned pixel = index / convolution::padded(layer.inputs);
@@ -170,7 +165,7 @@ struct sum_gradients {
 
   [[nodiscard]] unsigned size() const { return convolution::taps * layer.inputs * layer.outputs; }
 
-  UPSCALE_ANY_DEVICE void operator()(unsigned index) const {
+  ANY_DEVICE void operator()(unsigned index) const {
     const unsigned term = index / layer.outputs;
     const unsigned output = index % layer.outputs;
     float sum = 0;

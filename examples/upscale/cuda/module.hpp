@@ -15,16 +15,23 @@ extern "C" upscale::matrix_device* upscale_new_cuda_device(spillway::context& ct
 
 namespace upscale {
 
-/// The GPU of the stage that `ctx` belongs to. The module, which lies in `folder`, is loaded only
-/// now, so that a host without CUDA's libraries can run the rest.
+/// A function of a CUDA module. Modules are loaded only by stages on a GPU, so that a host without
+/// CUDA's libraries can run the rest.
+inline void* cuda_entry_point(const std::filesystem::path& file, const char* name) {
+  void* module = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = module != nullptr ? dlsym(module, name) : nullptr;
+  if (entry == nullptr) {
+    throw std::runtime_error(
+        std::string("this stage cannot run on the GPU: ") + dlerror() +
+        ". Install CUDA's runtime and cuBLAS, or set CUDA_VISIBLE_DEVICES= to use the cores.");
+  }
+  return entry;
+}
+
+/// The GPU of the stage that `ctx` belongs to. The network's module lies in `folder`.
 inline std::unique_ptr<matrix_device> open_cuda_device(const std::filesystem::path& folder,
                                                        spillway::context& ctx) {
-  void* module = dlopen((folder / "libupscale_cuda.so").c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = module != nullptr ? dlsym(module, "upscale_new_cuda_device") : nullptr;
-  if (entry == nullptr) {
-    throw std::runtime_error(std::string("the network cannot run on the GPU: ") + dlerror() +
-                             ". Install cuBLAS, or set CUDA_VISIBLE_DEVICES= to use the cores.");
-  }
+  void* entry = cuda_entry_point(folder / "libupscale_cuda.so", "upscale_new_cuda_device");
   return std::unique_ptr<matrix_device>(
       reinterpret_cast<decltype(&upscale_new_cuda_device)>(entry)(ctx));
 }

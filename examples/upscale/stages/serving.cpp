@@ -13,18 +13,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-tensor to_tensor(const picture& source) {
-  return tensor::of(source.samples, {source.height, source.width, source.channels});
-}
-
-picture to_picture(const tensor& source) {
-  const auto shape = source.shape();
-  const auto samples = source.values<std::uint8_t>();
-  picture result(shape[1], shape[0], shape[2]);
-  std::copy(samples.begin(), samples.end(), result.samples.begin());
-  return result;
-}
-
 /// Stands in for clients: asks once for each photo, at half its size, to be doubled. The requests
 /// are spread over training by its progress rather than by the clock, so that they overlap with it
 /// on a machine of any speed.

@@ -90,30 +90,6 @@ class learning_stage {
             importance};
   }
 
-  static void expect_finite(double loss) {
-    if (!std::isfinite(loss)) {
-      throw std::runtime_error("the weights have grown without bound: lower learning_rate");
-    }
-  }
-
-  [[nodiscard]] task weights() const {
-    return task().set_tensor("weights", tensor::of(learner_.parameters));
-  }
-
-  [[nodiscard]] task saved_learner() const {
-    return weights()
-        .set_tensor("mean_gradient", tensor::of(learner_.mean_gradient))
-        .set_tensor("mean_squared_gradient", tensor::of(learner_.mean_squared_gradient))
-        .set_field("learner_steps", learner_.steps);
-  }
-
-  void restore_learner(const task& state) {
-    learner_.parameters = floats_of(state.tensor("weights"));
-    learner_.mean_gradient = floats_of(state.tensor("mean_gradient"));
-    learner_.mean_squared_gradient = floats_of(state.tensor("mean_squared_gradient"));
-    learner_.steps = state.field("learner_steps");
-  }
-
   double rate_;
   int publish_every_;
   learner learner_{initial_parameters(model_shape)};
@@ -148,7 +124,7 @@ class train : public learning_stage {
     // they run out, which is when `finish` comes.
     batches_ += batches;
     if (learner_.steps == 1 || batches_ % publish_every_ < batches || batches_ == in_run) {
-      ctx.emit(weights());
+      ctx.emit(weights_of(learner_));
     }
     samples_ += counts.values<std::int64_t>()[2];
     last_step_end_ = ctx.elapsed();
@@ -157,19 +133,19 @@ class train : public learning_stage {
 
   void finish(context& ctx) {
     if (learner_.steps == 0) {
-      ctx.emit(weights());
+      ctx.emit(weights_of(learner_));
     }
     if (ctx.replica() == 0) {
-      ctx.emit("final", with_totals(weights()).set_field("fine_tuned", false));
+      ctx.emit("final", with_totals(weights_of(learner_)).set_field("fine_tuned", false));
     }
   }
 
   [[nodiscard]] task save() const {
-    return with_totals(saved_learner()).set_field("batches", batches_);
+    return with_totals(saved_learner(learner_)).set_field("batches", batches_);
   }
 
   void restore(const task& state) {
-    restore_learner(state);
+    learner_ = restored_learner(state);
     batches_ = state.field("batches");
     samples_ = state.field("samples");
     seconds_ = state.field("seconds");
@@ -238,15 +214,17 @@ class fine_tune : public learning_stage {
 
   void finish(context& ctx) {
     publish(1, ctx);
-    ctx.emit("final", weights().set_field("fine_tuned", true));
+    ctx.emit("final", weights_of(learner_).set_field("fine_tuned", true));
   }
 
   [[nodiscard]] task save() const {
-    return saved_learner().set_field("batches", batches_).set_field("base_version", base_version_);
+    return saved_learner(learner_)
+        .set_field("batches", batches_)
+        .set_field("base_version", base_version_);
   }
 
   void restore(const task& state) {
-    restore_learner(state);
+    learner_ = restored_learner(state);
     batches_ = state.field("batches");
     base_version_ = state.field("base_version");
   }
@@ -257,7 +235,7 @@ class fine_tune : public learning_stage {
   static constexpr int warm_up_steps = 10;
 
   void publish(double progress, context& ctx) const {
-    ctx.emit(weights());
+    ctx.emit(weights_of(learner_));
     ctx.emit("progress", task().set_field("progress", progress));
   }
 
