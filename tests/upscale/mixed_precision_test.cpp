@@ -8,10 +8,9 @@
 #include "cuda/module.hpp"
 #include "detail.hpp"
 #include "gpu/device.hpp"
-#include "learner.hpp"
+#include "short_training.hpp"
 #include "test_pictures.hpp"
 #include "tests/support/files.hpp"
-#include "training_set.hpp"
 
 namespace upscale {
 namespace {
@@ -114,36 +113,14 @@ void expect_agreement(const network_maker& make, const network_maker& make_refer
   }
 }
 
-/// The squared error on an unseen picture after a short training, as a fraction of bicubic's.
-double error_after_training(const network_maker& make) {
-  constexpr network_shape shape{.layers = model_shape.layers, .channels = 4};
-  training_set parts(1);
-  parts.add(discs(200, 160));
-  const auto model = make(shape);
-  learner student(initial_parameters(shape));
-  const std::vector<float> alike(1, 1);
-  constexpr int steps = 150;
-  for (int step = 0; step < steps; ++step) {
-    const patch_batch batch = parts.draw(alike.size(), step);
-    student.learn(*model, {{batch.side, batch.inputs}, batch.targets, alike},
-                  0.02 * rate_schedule((step + 0.5) / steps), one_by_one);
-  }
-  model->set_parameters(student.parameters);
-  const picture unseen = discs(120, 100, 2);
-  const picture small = halved(unseen);
-  const picture bicubic = doubled(small);
-  picture result = bicubic;
-  add_predicted_detail(*model, small, {0, 0, small.width, small.height}, result, one_by_one);
-  return mean_squared_error(luma_of(result), luma_of(unseen)) /
-         mean_squared_error(luma_of(bicubic), luma_of(unseen));
-}
-
 /// Rounding moves some sums across a ReLU's corner, so gradients differ more than outputs do.
 void expect_to_match_single_precision(const network_maker& make) {
   expect_agreement(make, make_onednn_network, 0.02, 0.1);
-  const double error = error_after_training(make);
+  constexpr network_shape shape{.layers = model_shape.layers, .channels = 4};
+  constexpr short_training plan{.steps = 150, .patches = 1, .rate = 0.02};
+  const double error = error_after_training(*make(shape), shape, plan);
   EXPECT_LT(error, 0.8);
-  EXPECT_LT(error, 1.1 * error_after_training(make_onednn_network));
+  EXPECT_LT(error, 1.1 * error_after_training(*make_onednn_network(shape), shape, plan));
 }
 
 TEST(mixed_precision, rounds_to_the_nearest_and_ties_to_even) {

@@ -5,7 +5,7 @@
 
 #include "detail.hpp"
 #include "held_out.hpp"
-#include "learner.hpp"
+#include "short_training.hpp"
 #include "test_pictures.hpp"
 #include "training_set.hpp"
 
@@ -121,12 +121,6 @@ TEST(network, refuses_sizes_that_do_not_match) {
                std::invalid_argument);
 }
 
-picture enlarged(network& model, const picture& small) {
-  picture result = doubled(small);
-  add_predicted_detail(model, small, {0, 0, small.width, small.height}, result, one_by_one);
-  return result;
-}
-
 TEST(detail, tiles_give_the_same_picture_as_one_piece) {
   const exercise given(model_shape);
   const picture small = discs(3 * tile_side + 5, 2 * tile_side + 9);
@@ -178,21 +172,9 @@ TEST(training, keeps_less_of_each_photo_the_more_there_are) {
 }
 
 TEST(training, beats_bicubic_on_a_picture_that_it_never_saw) {
-  training_set parts(1);
-  parts.add(discs(200, 160));
-  const auto model = make_onednn_network(model_shape);
-  learner student(initial_parameters(model_shape));
-  const std::vector<float> alike(2, 1);
-  constexpr int steps = 200;
-  for (int step = 0; step < steps; ++step) {
-    const patch_batch batch = parts.draw(alike.size(), step);
-    student.learn(*model, {{batch.side, batch.inputs}, batch.targets, alike},
-                  0.005 * rate_schedule((step + 0.5) / steps), one_by_one);
-  }
-  model->set_parameters(student.parameters);
-  const picture unseen = discs(120, 100, 2);
-  EXPECT_LT(mean_squared_error(luma_of(enlarged(*model, halved(unseen))), luma_of(unseen)),
-            0.7 * mean_squared_error(luma_of(doubled(halved(unseen))), luma_of(unseen)));
+  EXPECT_LT(error_after_training(*make_onednn_network(model_shape), model_shape,
+                                 {.steps = 200, .patches = 2, .rate = 0.005}),
+            0.7);
 }
 
 }  // namespace
