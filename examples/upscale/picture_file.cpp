@@ -1,6 +1,7 @@
 #include "picture_file.hpp"
 
 #include <libexif/exif-data.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <string>
@@ -10,6 +11,13 @@
 #include "png_file.hpp"
 
 namespace upscale {
+
+void make_durable(const std::filesystem::path& path) {
+  const open_file file(std::fopen(path.c_str(), "rb"));
+  if (!file || fsync(fileno(file.get())) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
+  }
+}
 
 picture read_picture(const std::filesystem::path& path) {
   std::error_code error;

@@ -125,7 +125,9 @@ bool png_writer::write_some() {
   if (std::fclose(out.file.release()) != 0) {
     out.fail();
   }
+  make_durable(out.unfinished);
   std::filesystem::rename(out.unfinished, out.path);
+  make_durable(absolute(out.path).parent_path());
   return false;
 }
 

@@ -12,7 +12,8 @@ namespace upscale {
 picture read_png(std::FILE* file);
 
 /// Writes an RGB picture a little at a time, so that a stage can keep its steps short. The file
-/// gets its name only once it is whole.
+/// gets its name only once it is whole, and is durable by the last call: a stage that is done with
+/// it may be committed, and one that is replayed just writes it again.
 class png_writer {
  public:
   /// `rgb` must outlive the writer.

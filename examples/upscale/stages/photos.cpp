@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <set>
 
 #include "photo_folder.hpp"
 #include "picture_file.hpp"
@@ -30,8 +31,11 @@ class photos {
   }
 
   generator produce(context& ctx) {
-    const auto entries = entries_of(folder_);
-    for (std::size_t next = usable_.size() + skipped_.size(); next < entries.size();) {
+    if (has_published_) {
+      co_return;
+    }
+    const auto entries = unread_entries();
+    for (std::size_t next = 0; next < entries.size();) {
       const std::size_t count =
           std::min({entries.size() - next, static_cast<std::size_t>(ctx.width()), most_at_once});
       read(std::span(entries).subspan(next, count), ctx);
@@ -42,16 +46,18 @@ class photos {
       throw std::runtime_error("there is no usable JPEG or PNG photo in " + folder_.string() +
                                ". Name another folder with --set stages.photos.with.path=DIR");
     }
-    ctx.log("read " + std::to_string(usable_.size()) + " of " + std::to_string(entries.size()) +
-            " files in " + folder_.string());
-    co_yield save();
+    ctx.log("read " + std::to_string(usable_.size()) + " of " +
+            std::to_string(usable_.size() + skipped_.size()) + " files in " + folder_.string());
+    has_published_ = true;
+    co_yield catalogue();
   }
 
-  [[nodiscard]] task save() const { return task({{"photos", usable_}, {"skipped", skipped_}}); }
+  [[nodiscard]] task save() const { return catalogue().set_field("has_published", has_published_); }
 
   void restore(const task& state) {
     usable_ = state.field("photos");
     skipped_ = state.field("skipped");
+    has_published_ = state.field("has_published");
     names_ = {};
     for (const json& photo : usable_) {
       names_.claim(photo.at("name"));
@@ -63,6 +69,24 @@ class photos {
   static constexpr std::size_t most_at_once = 4;
   /// Leaves room for a number and an extension within the 255 bytes of a file name.
   static constexpr std::size_t longest_name = 200;
+
+  [[nodiscard]] task catalogue() const {
+    return task({{"photos", usable_}, {"skipped", skipped_}});
+  }
+
+  /// By name, since files may have come or gone before a run is resumed.
+  [[nodiscard]] std::vector<std::filesystem::path> unread_entries() const {
+    std::set<std::string> seen;
+    for (const json* listed : {&usable_, &skipped_}) {
+      for (const json& entry : *listed) {
+        seen.insert(entry.at("file").get<std::string>());
+      }
+    }
+    auto entries = entries_of(folder_);
+    std::erase_if(entries,
+                  [&](const auto& file) { return seen.contains(as_text(file.filename())); });
+    return entries;
+  }
 
   void read(std::span<const std::filesystem::path> files, context& ctx) {
     std::vector<picture> originals(files.size());
@@ -92,6 +116,7 @@ class photos {
   int longest_side_;
   json usable_ = json::array();
   json skipped_ = json::array();
+  bool has_published_ = false;
   distinct_names names_;
 };
 

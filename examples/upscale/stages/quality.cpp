@@ -95,6 +95,8 @@ class quality {
     if (!(file << std::setw(2) << report << '\n' << std::flush)) {
       throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
     }
+    make_durable(path);
+    make_durable(path.parent_path());
   }
 
   static double gain_of(const json& figures) {

@@ -124,7 +124,7 @@ class train : public learning_stage {
     // they run out, which is when `finish` comes.
     batches_ += batches;
     if (learner_.steps == 1 || batches_ % publish_every_ < batches || batches_ == in_run) {
-      ctx.emit(weights_of(learner_));
+      publish(ctx);
     }
     samples_ += counts.values<std::int64_t>()[2];
     last_step_end_ = ctx.elapsed();
@@ -133,7 +133,7 @@ class train : public learning_stage {
 
   void finish(context& ctx) {
     if (learner_.steps == 0) {
-      ctx.emit(weights_of(learner_));
+      publish(ctx);
     }
     if (ctx.replica() == 0) {
       ctx.emit("final", with_totals(weights_of(learner_)).set_field("fine_tuned", false));
@@ -152,6 +152,10 @@ class train : public learning_stage {
   }
 
  private:
+  void publish(context& ctx) const {
+    ctx.emit(weights_of(learner_).set_field("trained_on", batches_));
+  }
+
   tensor summed_gradient(const spillway::batch& inputs, context& ctx) {
     std::vector<float> gradient(learner_.parameters.size());
     std::vector<float> sum(gradient.size());
@@ -196,9 +200,11 @@ class fine_tune : public learning_stage {
 
   void step(const task& patches, context& ctx) {
     // Starting afresh only just after publishing gives every version a full round of adapting.
-    if (batches_ % publish_every_ == 0 && ctx.version() != base_version_) {
+    // A version's number would not tell new weights from old ones that a recovery published again.
+    const std::int64_t newest = ctx.latest().field("trained_on");
+    if (batches_ % publish_every_ == 0 && newest != base_) {
       learner_ = learner(floats_of(ctx.latest().tensor("weights")));
-      base_version_ = ctx.version();
+      base_ = newest;
     }
     std::vector<float> importance = floats_of(patches.tensor("bicubic_errors"));
     for (float& each : importance) {
@@ -218,15 +224,13 @@ class fine_tune : public learning_stage {
   }
 
   [[nodiscard]] task save() const {
-    return saved_learner(learner_)
-        .set_field("batches", batches_)
-        .set_field("base_version", base_version_);
+    return saved_learner(learner_).set_field("batches", batches_).set_field("base", base_);
   }
 
   void restore(const task& state) {
     learner_ = restored_learner(state);
     batches_ = state.field("batches");
-    base_version_ = state.field("base_version");
+    base_ = state.field("base");
   }
 
  private:
@@ -240,7 +244,7 @@ class fine_tune : public learning_stage {
   }
 
   std::int64_t batches_ = 0;
-  std::uint64_t base_version_ = 0;
+  std::int64_t base_ = -1;  // How many batches lie behind the weights that it started from.
 };
 
 }  // namespace
