@@ -42,6 +42,9 @@ int run_all(const std::vector<std::string>& names) {
   std::vector<benchmark> all;
   add_pipeline_benchmarks(all);
   add_recovery_benchmarks(all);
+#ifdef SPILLWAY_HAS_EXAMPLES
+  add_example_benchmarks(all);
+#endif
 
   std::vector<std::string> known(all.size());
   std::ranges::transform(all, known.begin(), &benchmark::name);

@@ -5,3 +5,5 @@ spillway_add_plugin(word_count word-count/stages.cpp)
 
 add_subdirectory(upscale)
 add_subdirectory(sharded-layer)
+add_subdirectory(frames)
+add_subdirectory(rollouts)
