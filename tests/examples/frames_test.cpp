@@ -9,6 +9,7 @@
 #include "gpu/device.hpp"
 #include "tests/examples/movie_file.hpp"
 #include "tests/support/command.hpp"
+#include "tests/support/killing.hpp"
 
 namespace spillway::test {
 namespace {
@@ -65,6 +66,16 @@ class frames_example : public testing::Test {
 TEST_F(frames_example, films_in_order_and_beats_bicubic_on_two_nodes) {
   const auto result = running_command(command("pipeline.toml", {"--nodes", "2"})).wait();
   ASSERT_EQ(result.status, 0) << result;
+  expect_every_frame_in_order_and_better_than_bicubic();
+}
+
+TEST_F(frames_example, a_killed_run_resumes_the_same_movie) {
+  std::vector<std::string> flags{"--set", "stages.shutter.with.rate=6"};
+  const int done = kill_once_committed(command("pipeline.toml", flags), out, "shutter", 2);
+  flags.emplace_back("--resume");
+  const auto result = running_command(command("pipeline.toml", flags)).wait();
+  ASSERT_EQ(result.status, 0) << result;
+  EXPECT_EQ(read_json(out / "report.json")["stages"]["trace"]["completed"], count - done);
   expect_every_frame_in_order_and_better_than_bicubic();
 }
 

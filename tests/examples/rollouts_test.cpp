@@ -5,6 +5,7 @@
 #include "examples/rollouts/cart_pole.hpp"
 #include "examples/rollouts/policy.hpp"
 #include "tests/support/command.hpp"
+#include "tests/support/killing.hpp"
 
 namespace spillway::test {
 namespace {
@@ -45,6 +46,28 @@ TEST(rollouts_example, learns_to_balance_on_one_node_or_two_and_ends_by_itself) 
     }
     EXPECT_GE(steps, 475 * 100);
   }
+}
+
+TEST(rollouts_example, a_killed_run_keeps_what_it_had_learned) {
+  constexpr std::size_t updates = 1500;
+  const scratch_folder folder;
+  const auto out = folder.path() / "run";
+  std::vector<std::string> words{binary_dir() / "bin/rollouts",
+                                 "--out",
+                                 out,
+                                 "--set",
+                                 "stages.learner.with.goal=501",
+                                 "--set",
+                                 "stages.learner.with.most_updates=" + std::to_string(updates)};
+  const std::size_t done = kill_once_committed(words, out, "requests", 100);
+  words.emplace_back("--resume");
+  const command_result resumed = running_command(words).wait();
+  ASSERT_EQ(resumed.status, 0) << resumed;
+  const json result = read_json_lines(out / "result.jsonl").at(0);
+  EXPECT_EQ(result["updates"], updates);
+  EXPECT_GE(result["mean_steps"], 475);
+  // A few rollouts are under way when the learner says that it is done.
+  EXPECT_LT(read_json(out / "report.json")["stages"]["learner"]["completed"], updates - done + 50);
 }
 
 TEST(rollouts_example, does_not_balance_before_it_has_learned) {

@@ -1,12 +1,14 @@
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
+#include <sstream>
 
 #include "comparison.hpp"
 #include "picture_file.hpp"
 #include "png_file.hpp"
 #include "test_pictures.hpp"
 #include "tests/support/command.hpp"
+#include "tests/support/killing.hpp"
 
 namespace upscale {
 namespace {
@@ -23,12 +25,18 @@ class demo : public testing::Test {
  protected:
   demo() { create_directory(photos); }
 
-  command_result run(const std::string& file, int steps, std::vector<std::string> more = {}) {
-    more.insert(more.begin(), {"run", source_dir() / "examples/upscale" / file, "--out", out,
-                               "--set", "stages.photos.with.path=" + photos.string(), "--set",
-                               "stages.patches.with.steps=" + std::to_string(steps), "--set",
-                               "stages.patches.with.count=2"});
-    return run_spillway(more);
+  [[nodiscard]] std::vector<std::string> command(const std::string& file, int steps,
+                                                 std::vector<std::string> more) const {
+    more.insert(more.begin(), {spillway_program(), "run", source_dir() / "examples/upscale" / file,
+                               "--out", out, "--set", "stages.photos.with.path=" + photos.string(),
+                               "--set", "stages.patches.with.steps=" + std::to_string(steps),
+                               "--set", "stages.patches.with.count=2"});
+    return more;
+  }
+
+  [[nodiscard]] command_result run(const std::string& file, int steps,
+                                   const std::vector<std::string>& more = {}) const {
+    return running_command(command(file, steps, more)).wait();
   }
 
   [[nodiscard]] picture panel(const std::string& name, int which, const picture& original) const {
@@ -98,6 +106,47 @@ TEST_F(demo, two_replicas_of_train_reach_what_one_does_from_the_same_global_batc
   const json together = quality_with("2", "1");
   EXPECT_NEAR(together["train_psnr_db"], alone["train_psnr_db"], 1e-3);
   EXPECT_GT(together["train_psnr_db"], together["bicubic_psnr_db"].get<double>() + 0.3);
+}
+
+TEST_F(demo, a_killed_run_carries_on_training_and_no_version_goes_backwards) {
+  constexpr int steps = 1000;
+  constexpr std::size_t photo_count = 10;
+  for (std::size_t i = 0; i < photo_count; ++i) {
+    write_png(discs(100, 60, i), photos / (std::to_string(i) + ".png"));
+  }
+  ASSERT_EQ(run("pipeline.toml", steps).status, 0);
+  const json undisturbed = read_json(out / "quality.json");
+  remove_all(out);
+
+  const std::size_t served =
+      kill_once_committed(command("pipeline.toml", steps, {"--nodes", "2"}), out, "requests", 1);
+  ASSERT_LT(served, photo_count);
+  // Committed or not, these have been seen. The last line may be unfinished.
+  std::uint64_t highest_seen = 0;
+  std::istringstream lines(read_file(out / "tiles.jsonl"));
+  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    highest_seen =
+        std::max<std::uint64_t>(highest_seen, json::parse(line)["versions"]["fine-tune"]);
+  }
+  ASSERT_GT(highest_seen, 1);
+
+  const auto result = run("pipeline.toml", steps, {"--nodes", "2", "--resume"});
+  ASSERT_EQ(result.status, 0) << result;
+  // It took fewer steps than a whole training, and ended where one does.
+  EXPECT_LT(read_json(out / "report.json")["stages"]["train"]["completed"], steps);
+  const json quality = read_json(out / "quality.json");
+  EXPECT_NEAR(quality["train_psnr_db"], undisturbed["train_psnr_db"], 1e-3);
+  EXPECT_GT(quality["psnr_db"], quality["bicubic_psnr_db"].get<double>() + 1);
+
+  // Each photo is one tile.
+  const auto tiles = read_json_lines(out / "tiles.jsonl");
+  ASSERT_EQ(tiles.size(), photo_count);
+  for (const json& tile : tiles) {
+    EXPECT_TRUE(exists(out / "pictures" / (tile["name"].get<std::string>() + ".png")));
+    if (tile["index"] >= served) {
+      EXPECT_GE(tile["versions"]["fine-tune"], highest_seen) << tile;
+    }
+  }
 }
 
 TEST_F(demo, one_pixel_is_enough) {
