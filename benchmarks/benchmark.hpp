@@ -23,6 +23,7 @@ struct benchmark {
 
 // Each file of benchmarks has one of these, and main.cpp calls them all.
 void add_example_benchmarks(std::vector<benchmark>& all);
+void add_actor_benchmarks(std::vector<benchmark>& all);
 void add_pipeline_benchmarks(std::vector<benchmark>& all);
 void add_recovery_benchmarks(std::vector<benchmark>& all);
 

@@ -45,6 +45,7 @@ int run_all(const std::vector<std::string>& names) {
 #ifdef SPILLWAY_HAS_EXAMPLES
   add_example_benchmarks(all);
 #endif
+  add_actor_benchmarks(all);
 
   std::vector<std::string> known(all.size());
   std::ranges::transform(all, known.begin(), &benchmark::name);

@@ -1,6 +1,10 @@
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
 #include <spillway/spillway.hpp>
+#include <thread>
 
 namespace {
 
@@ -35,6 +39,65 @@ class timed_all_reduce {
   tensor values_;
 };
 
+/// Adds up the `amount` of one key's rows.
+class total {
+ public:
+  void step(const task& row) { sum_ += row.field("amount").get<std::int64_t>(); }
+  [[nodiscard]] task finish(context& ctx) const { return save().set_field("user", ctx.key()); }
+
+  [[nodiscard]] task save() const { return task().set_field("total", sum_); }
+  void restore(const task& state) { sum_ = state.field("total"); }
+
+ private:
+  std::int64_t sum_ = 0;
+};
+
+/// Hands each task to a service, which answers from a thread of its own after `delay`.
+class slow_service {
+ public:
+  explicit slow_service(const options& with)
+      : delay_(with.get<std::chrono::nanoseconds>("delay")) {}
+
+  void start() {
+    service_ = std::jthread([this](const std::stop_token& stop) { serve(stop); });
+  }
+
+  void step(const task& input, context& ctx) {
+    const std::scoped_lock lock(mutex_);
+    requests_.push_back({std::chrono::steady_clock::now() + delay_, input, ctx.defer()});
+    has_request_.notify_one();
+  }
+
+ private:
+  struct request {
+    std::chrono::steady_clock::time_point due;
+    task input;
+    completion done;
+  };
+
+  void serve(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (has_request_.wait(lock, stop, [&] { return !requests_.empty(); })) {
+      const request next = std::move(requests_.front());
+      requests_.pop_front();
+      lock.unlock();
+      std::this_thread::sleep_until(next.due);
+      next.done.complete(next.input);
+      lock.lock();
+    }
+  }
+
+  std::chrono::nanoseconds delay_;
+  std::mutex mutex_;
+  std::condition_variable_any has_request_;
+  std::deque<request> requests_;
+  std::jthread service_;
+};
+
 }  // namespace
 
-SPILLWAY_PLUGIN(stages) { stages.add<timed_all_reduce>("timed-all-reduce"); }
+SPILLWAY_PLUGIN(stages) {
+  stages.add<timed_all_reduce>("timed-all-reduce");
+  stages.add<total>("total");
+  stages.add<slow_service>("slow-service");
+}

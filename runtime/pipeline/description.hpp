@@ -27,6 +27,7 @@ struct description {
 
 struct pipeline_access {
   static const description& description_of(const pipeline& stages);
+  static pipeline pipeline_of(description described);
 };
 
 }  // namespace spillway::detail

@@ -261,4 +261,10 @@ const description& detail::pipeline_access::description_of(const pipeline& stage
   return *stages.description_;
 }
 
+pipeline detail::pipeline_access::pipeline_of(description described) {
+  pipeline stages;
+  *stages.description_ = std::move(described);
+  return stages;
+}
+
 }  // namespace spillway

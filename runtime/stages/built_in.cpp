@@ -58,6 +58,7 @@ void add_built_in_stages(registry& stages) {
   add_burn(stages);
   add_files(stages);
   add_jsonl(stages);
+  add_ports(stages);
   add_rows(stages);
   stages.add<fault>("fault");
   stages.add<pass>("pass");

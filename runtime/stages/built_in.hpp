@@ -15,6 +15,7 @@ void add_built_in_stages(registry& stages);
 void add_burn(registry& stages);
 void add_files(registry& stages);
 void add_jsonl(registry& stages);
+void add_ports(registry& stages);
 void add_rows(registry& stages);
 
 }  // namespace spillway

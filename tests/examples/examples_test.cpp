@@ -29,6 +29,32 @@ TEST(examples, the_readme_shows_primes_as_it_is) {
             std::string::npos);
 }
 
+TEST(examples, embedding_prints_each_line_reversed_and_in_its_place) {
+  const scratch_folder folder;
+  std::string lines;
+  std::string reversed;
+  for (int line = 0; line < 5000; ++line) {
+    lines += "line number " + std::to_string(line) + '\n';
+    reversed += std::to_string(line) + " number line\n";
+  }
+  folder.write("lines", lines);
+  const command_result result =
+      running_command({"/bin/sh", "-c", R"("$0" < lines)", binary_dir() / "bin/embedding"},
+                      folder.path())
+          .wait();
+  ASSERT_EQ(result.status, 0) << result.err;
+  EXPECT_TRUE(result.out == reversed);
+  EXPECT_EQ(result.err, "5000 lines\n");
+}
+
+TEST(examples, the_recipes_list_every_example) {
+  const std::string page = read_file(source_dir() / "docs/how-do-i.md");
+  for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "examples")) {
+    const std::string row = "| `" + entry.path().filename().string() + "` |";
+    EXPECT_TRUE(!entry.is_directory() || page.find(row) != std::string::npos) << row;
+  }
+}
+
 TEST(examples, word_count_gives_one_total_for_each_file) {
   const scratch_folder folder;
   std::string long_text;

@@ -70,7 +70,7 @@ class built_in : public testing::Test {
   static void expect_refused(const std::string& uses, const json& with, const std::string& cause) {
     pipeline wrong;
     stage_ref stage = wrong.add("x", uses).with(with);
-    if (uses != "arrivals" && uses != "files") {
+    if (uses != "arrivals" && uses != "files" && uses != "rows") {
       stage.from(wrong.add("source", "arrivals"));
     }
     EXPECT_THAT(
@@ -104,6 +104,11 @@ TEST_F(built_in, wrong_options_are_refused_before_the_run) {
   expect_refused("jsonl", {{"path", "a/../../b"}}, "leaves the run folder");
   expect_refused("jsonl", {{"path", "./report.json"}}, "the run writes itself");
   expect_refused("jsonl", {{"path", "nodes/0.log"}}, "the run writes itself");
+  expect_refused("jsonl", {{"path", "journal.db-wal"}}, "the run writes itself");
+  expect_refused("jsonl", {{"path", "skipped.jsonl"}}, "the run writes itself");
+  expect_refused("rows", {{"path", "/dev/null"}}, "a pipe or a device");
+  expect_refused("rows", {{"path", trace + "x"}}, "t.csvx: No such file");
+  expect_refused("rows", {{"path", folder.write("t.jsonl", "")}, {"text", "a"}}, "only to CSV");
   expect_refused("jsonl", {{"path", "results/"}}, "must name a file");
 }
 
