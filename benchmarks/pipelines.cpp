@@ -62,6 +62,28 @@ std::vector<figure> serving() {
           {"cascade's utilization", number(cascade["utilization"])}};
 }
 
+std::vector<figure> isolation() {
+  const auto isolating = [](const words& stages, words flags) {
+    for (const std::string& stage : stages) {
+      flags.insert(flags.end(), {"--set", fmt::format("stages.{}.isolation=process", stage)});
+    }
+    return flags;
+  };
+  const json empty =
+      report_of("overhead", isolating({"second"}, {"--set", "stages.input.with.count=30000"}));
+  const test::scratch_folder folder;
+  const words trace{"--set",
+                    "stages.clients.with.trace=" + folder.write("bursts.csv", bursts()).string()};
+  const json inside = report_of("serving", trace)["stages"];
+  const json apart = report_of("serving", isolating({"train", "infer"}, trace))["stages"];
+  return {{"tasks a second with one empty stage in workers",
+           number(empty["stages"]["fourth"]["completed"]) / number(empty["seconds"])},
+          {"training steps in workers over those in the node",
+           number(apart["train"]["completed"]) / number(inside["train"]["completed"]), 0.9},
+          {"the requests' p99 likewise", number(apart["infer"]["latency_ms"]["p99"]) /
+                                             number(inside["infer"]["latency_ms"]["p99"])}};
+}
+
 std::vector<figure> spilling() {
   const json report = report_of("spilling", {"--nodes", "2"});
   const double first = number(report["nodes"][0]["completed"]);
@@ -140,6 +162,7 @@ void add_pipeline_benchmarks(std::vector<benchmark>& all) {
   all.insert(all.end(), {{"overhead", overhead},
                          {"lending", lending},
                          {"serving", serving},
+                         {"isolation", isolation},
                          {"spilling", spilling},
                          {"rebalance", rebalancing},
                          {"idle", idling},

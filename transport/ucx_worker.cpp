@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
+#include <filesystem>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -25,6 +27,13 @@ namespace {
   }
 }
 
+/// Containers often have a small one, and UCX fails to start when it is full.
+bool dev_shm_is_small() {
+  constexpr std::uintmax_t ample_bytes = std::uintmax_t{256} << 20;
+  std::error_code absent;
+  return std::filesystem::space("/dev/shm", absent).available < ample_bytes;
+}
+
 ucp_context_h make_context() {
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
@@ -36,6 +45,9 @@ ucp_context_h make_context() {
   // is the content of a transfer whose sender has dropped the link, and with it the run.
   check(ucp_config_modify(config, "MEMORY_INVALIDATE", "y"), "read from its peers");
   check(ucp_config_modify(config, "KEEPALIVE_INTERVAL", "1s"), "watch its peers");
+  if (dev_shm_is_small() && std::getenv("UCX_TLS") == nullptr) {
+    check(ucp_config_modify(config, "TLS", "^posix"), "use System V's shared memory");
+  }
 
   const ucp_params_t wanted{.field_mask = UCP_PARAM_FIELD_FEATURES,
                             .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP};

@@ -3,8 +3,6 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include <fstream>
-
 #include "gpu/host/thread_tuning.hpp"
 
 namespace spillway::gpu {
@@ -17,7 +15,7 @@ background_thread::background_thread(const std::string& name)
         serve();
       }) {
   minder_bell_.wait();
-  set_policy(SCHED_IDLE);
+  set_policy(thread_id_, SCHED_IDLE);
 }
 
 background_thread::~background_thread() {
@@ -57,7 +55,7 @@ void background_thread::run(const std::function<void()>& work, std::chrono::nano
     }
   }
   if (promoted_) {
-    promoted_ = !set_policy(SCHED_IDLE);
+    promoted_ = !set_policy(thread_id_, SCHED_IDLE);
   }
 }
 
@@ -81,19 +79,8 @@ std::chrono::nanoseconds background_thread::cpu_time() {
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-bool background_thread::is_runnable() const {
-  std::string status;
-  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread_id_) + "/stat"), status);
-  // The state follows the thread's name, which is in parentheses.
-  const std::size_t name_end = status.rfind(')');
-  return name_end == std::string::npos || status.compare(name_end, 3, ") R") == 0;
-}
+bool background_thread::is_runnable() const { return gpu::is_runnable(thread_id_); }
 
-void background_thread::promote() { promoted_ = promoted_ || set_policy(SCHED_OTHER); }
-
-bool background_thread::set_policy(int policy) {
-  const sched_param parameters{};
-  return sched_setscheduler(thread_id_, policy, &parameters) == 0;
-}
+void background_thread::promote() { promoted_ = promoted_ || set_policy(thread_id_, SCHED_OTHER); }
 
 }  // namespace spillway::gpu

@@ -37,7 +37,6 @@ class background_thread {
 
  private:
   void serve();
-  bool set_policy(int policy);
 
   std::atomic<const std::function<void()>*> work_ = nullptr;
   std::atomic<const std::function<void()>*> request_ = nullptr;

@@ -5,13 +5,11 @@
 #include <new>
 #include <vector>
 
-#include "gpu/buffer.hpp"
+#include "gpu/host/shared_block.hpp"
 
 namespace spillway::gpu {
 namespace {
 
-// Large blocks bypass malloc, whose per-thread arenas would each keep a full queue's worth.
-constexpr std::size_t mapped_from = std::size_t{128} << 10;
 constexpr std::size_t huge_page = std::size_t{2} << 20;
 
 /// Recently freed mappings, which spare the next tensor of that size its page faults. It is passed
@@ -76,11 +74,22 @@ std::byte* map(std::size_t size) {
 
 }  // namespace
 
+const block_source_scope::block_source*& block_source_scope::current() {
+  thread_local const block_source* current = nullptr;
+  return current;
+}
+
+// Large blocks bypass malloc, whose per-thread arenas would each keep a full queue's worth.
 buffer allocate_host(std::size_t size) {
   if (size < mapped_from) {
     const std::size_t units = size / sizeof(std::max_align_t) + 1;
     const auto block = std::make_shared_for_overwrite<std::max_align_t[]>(units);
     return {{block, reinterpret_cast<std::byte*>(block.get())}, size};
+  }
+  if (const auto* const source = block_source_scope::current()) {
+    if (std::shared_ptr<std::byte> shared = (*source)(size)) {
+      return {std::move(shared), size};
+    }
   }
   // Never destroyed: a tensor may outlive every static object.
   static auto* const cache = new mapping_cache;

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 #include <ctime>
+#include <fstream>
 
 namespace spillway::gpu {
 namespace {
@@ -21,6 +22,17 @@ struct scheduling_attributes {
   std::uint64_t runtime_ns, deadline_ns, period_ns;
 };
 
+constexpr std::size_t most_cores_in_linux = 8192;
+using core_set = std::array<cpu_set_t, most_cores_in_linux / CPU_SETSIZE>;
+
+core_set set_of(std::span<const int> cores) {
+  core_set set{};
+  for (const int core : cores) {
+    CPU_SET_S(core, sizeof set, set.data());
+  }
+  return set;
+}
+
 }  // namespace
 
 void name_thread(const std::string& name) {
@@ -29,12 +41,35 @@ void name_thread(const std::string& name) {
 }
 
 void pin_thread(pthread_t thread, std::span<const int> cores) {
-  constexpr std::size_t most_cores_in_linux = 8192;
-  std::array<cpu_set_t, most_cores_in_linux / CPU_SETSIZE> set{};
-  for (const int core : cores) {
-    CPU_SET_S(core, sizeof set, set.data());
-  }
+  const core_set set = set_of(cores);
   pthread_setaffinity_np(thread, sizeof set, set.data());
+}
+
+void pin_thread_by_id(pid_t thread, std::span<const int> cores) {
+  const core_set set = set_of(cores);
+  sched_setaffinity(thread, sizeof set, set.data());
+}
+
+void pin_beside_caller(pid_t thread) {
+  for (core_set given{}, own{}; sched_getaffinity(0, sizeof own, own.data()) == 0 &&
+                                !CPU_EQUAL_S(sizeof own, own.data(), given.data());
+       given = own) {
+    sched_setaffinity(thread, sizeof own, own.data());
+  }
+}
+
+bool set_policy(pid_t thread, int policy) {
+  const sched_param parameters{};
+  return sched_setscheduler(thread, policy, &parameters) == 0;
+}
+
+bool is_runnable(pid_t thread) {
+  const std::string number = std::to_string(thread);
+  std::string status;
+  std::getline(std::ifstream("/proc/" + number + "/task/" + number + "/stat"), status);
+  // The state follows the thread's name, which is in parentheses.
+  const std::size_t name_end = status.rfind(')');
+  return name_end == std::string::npos || status.compare(name_end, 3, ") R") == 0;
 }
 
 void prefer_quick_wakeups() {

@@ -15,6 +15,15 @@ void name_thread(const std::string& name);
 /// the thread stays where it may run.
 void pin_thread(pthread_t thread, std::span<const int> cores);
 
+/// These four take the kernel's number for a thread, which may be another process's.
+void pin_thread_by_id(pid_t thread, std::span<const int> cores);
+/// Confines it to the calling thread's cores, even if that is moved meanwhile.
+void pin_beside_caller(pid_t thread);
+/// To leave SCHED_IDLE takes privilege.
+bool set_policy(pid_t thread, int policy);
+/// It wants a core, as opposed to sleeping or waiting for I/O.
+bool is_runnable(pid_t thread);
+
 /// For a thread that mostly sleeps: its timers are exact, and on waking it displaces a step at once
 /// rather than at the end of the step's time slice (Linux 6.12 and later).
 void prefer_quick_wakeups();

@@ -31,6 +31,8 @@ struct task_access {
   static void set_lineage(task& of, std::shared_ptr<const lineage> to) {
     of.lineage_ = std::move(to);
   }
+  /// Tasks with the same ids, and nothing in them.
+  static batch ancestry_of(const batch& tasks);
   static bool has_fields(const task& of);
   /// Gives `heir` each field of `parent` that it lacks.
   static void inherit_fields(task& heir, const task& parent);

@@ -83,6 +83,14 @@ const std::string* lasting_name(std::string_view name) {
   return &*names->emplace(name).first;
 }
 
+batch task_access::ancestry_of(const batch& tasks) {
+  batch bare(tasks.size());
+  for (std::size_t position = 0; position < tasks.size(); ++position) {
+    bare[position].lineage_ = tasks[position].lineage_;
+  }
+  return bare;
+}
+
 bool task_access::has_fields(const task& of) { return of.content_ && of.content_->fields; }
 
 void task_access::inherit_fields(task& heir, const task& parent) {

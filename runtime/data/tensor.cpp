@@ -5,6 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "gpu/host/shared_block.hpp"
 #include "runtime/data/device_tensor.hpp"
 #include "runtime/data/tensor_body.hpp"
 #include "runtime/memory/storage.hpp"
@@ -205,7 +206,9 @@ const void* tensor::data() const {
 }
 
 void* tensor::mutable_data() {
-  if (body_.use_count() > 1 || body_->data.use_count() > 1 || body_->foreign || !is_contiguous()) {
+  const std::shared_ptr<gpu::shared_block> block = gpu::block_of(body_->data);
+  if (body_.use_count() > 1 || body_->data.use_count() > 1 || body_->foreign ||
+      (block && block->frozen) || !is_contiguous()) {
     *this = detail::copy_beside(*this);
   }
   // Orders the writes to come after the reads of whoever last let go.

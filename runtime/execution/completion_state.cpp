@@ -22,11 +22,16 @@ void completion_state::emit(std::string_view output_name, task output) {
   }
 }
 
-void completion_state::end(std::optional<std::string> failure) {
+void completion_state::suspect(const completion& rest) {
+  rest.state_->end(std::nullopt, actor_notice::kind::suspicion);
+}
+
+void completion_state::end(std::optional<std::string> failure, actor_notice::kind what) {
   std::unique_lock lock(mutex_);
   if (std::optional<actor_notice> notice = std::exchange(notice_, std::nullopt)) {
     lock.unlock();
     notice->failure = std::move(failure);
+    notice->what = what;
     deliver_(*std::move(notice));
   }
 }

@@ -18,6 +18,9 @@ class completion_state {
   /// `deliver` is called once, from any thread, with `blank` filled in.
   static completion make(actor_notice blank, receiver deliver);
 
+  /// Ends it with a `suspicion`.
+  static void suspect(const completion& rest);
+
   completion_state(actor_notice blank, receiver deliver)
       : notice_(std::move(blank)), deliver_(std::move(deliver)) {}
   completion_state(const completion_state&) = delete;
@@ -25,7 +28,8 @@ class completion_state {
   ~completion_state();
 
   void emit(std::string_view output_name, task output);
-  void end(std::optional<std::string> failure);
+  void end(std::optional<std::string> failure,
+           actor_notice::kind what = actor_notice::kind::ending);
 
  private:
   std::mutex mutex_;

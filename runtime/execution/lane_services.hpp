@@ -12,6 +12,7 @@
 
 namespace spillway {
 
+class gpu_fault_watch;
 class notice_box;
 
 /// What a lane does for the step that it is running.
@@ -27,6 +28,10 @@ class lane_services {
   virtual void await_replicas(bool /*waiting*/) {}
   /// As `context::gpus`.
   [[nodiscard]] virtual std::vector<held_gpu> gpus() const { return {}; }
+  /// Null unless it is on a GPU.
+  [[nodiscard]] virtual gpu_fault_watch* gpu_steps() const { return nullptr; }
+  /// The step has met a sticky `error`, and `failure` says so in full.
+  virtual void lose_gpus(const std::string& /*failure*/, const gpu::device_error& /*error*/) {}
   [[nodiscard]] virtual std::shared_ptr<notice_box> notices() const = 0;
   virtual void notify(const std::string& line) = 0;
   [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;

@@ -22,6 +22,9 @@ stage_actor::~stage_actor() = default;
 actor_standing stage_actor::standing() const {
   actor_standing now{
       .alive = stage_ != nullptr, .retiring = retiring_, .deferred = deferred_tasks_};
+  if (wary_) {
+    now.deferred = std::max(now.deferred, runner_->planned_.concurrency);
+  }
   for (const auto& [name, due] : timers_) {
     now.timer_at = std::min(now.timer_at, due);
   }

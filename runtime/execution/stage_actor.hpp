@@ -104,6 +104,10 @@ class stage_actor final : public context {
   std::map<std::string, run_time> timers_;
   std::unordered_map<std::uint64_t, deferred_step> deferred_;
   std::size_t deferred_tasks_ = 0;
+  /// Deferred steps that wait to be taken again, each with no other unfinished.
+  std::vector<std::uint64_t> suspects_;
+  /// It takes no new task until they all have been.
+  bool wary_ = false;
   bool restoring_ = false;
   bool retiring_ = false;
   /// Null until it has started, and once a key's instance has finished.

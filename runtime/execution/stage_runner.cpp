@@ -6,7 +6,7 @@
 #include <iterator>
 
 #include "runtime/data/tensor_body.hpp"
-#include "runtime/host/limits.hpp"
+#include "runtime/execution/step_errors.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/memory/tenant.hpp"
@@ -48,6 +48,7 @@ stage_runner::stage_runner(const plan& planned, stage_id stage, int rank, std::s
       memory_(memory.admit(stage, device_)),
       router_(planned, stage, rank, number, restored),
       batch_limit_(planned_.batch_least, planned_.batch),
+      strikes_(restored, planned, stage),
       next_deferral_((std::uint64_t{number} << deferral_bits) + 1) {}
 
 void stage_runner::join(transport::switchboard& board,
@@ -66,18 +67,8 @@ void stage_runner::execute(stint& work, lane_services& lane) {
   try {
     memory_->enter();
     take_steps(work);
-  } catch (const std::exception& error) {
-    outcome.failure = describe_failure(explain(error));
   } catch (...) {
-    outcome.failure = describe_failure("it threw something that is not a std::exception");
-  }
-  if (outcome.failure) {
-    outcome.failed_tasks = actor_ != nullptr && actor_->frame_ ? actor_->frame_->inputs.size() : 0;
-    outcome.ended = lane.now();
-    try {
-      lane.stream().finish();             // Its tensors must not move under its kernels.
-    } catch (const gpu::device_error&) {  // NOLINT(bugprone-empty-catch): the first failure counts.
-    }
+    note_failure(outcome);
   }
   if (planned_.batch_least > 1 && batch_limit_.tasks() < planned_.batch && !planned_.replicated) {
     outcome.batch_limit = batch_limit_.tasks();
@@ -94,6 +85,7 @@ void stage_runner::take_steps(stint& work) {
     lock.unlock();
     const bool only_starts = planned_.key && actor_->frame_->call == call::start;
     try_step(outcome);
+    on_gpu_.reset();
     outcome.ended = lane_->now();
     outcome.steps += only_starts ? 0 : 1;
     emitted += emitted_.size();
@@ -194,7 +186,8 @@ bool stage_runner::open_turn(stint& work, stint::turn& turn) {
 
 bool stage_runner::open_inputs(stint& work, const stint::turn& turn) {
   const std::size_t left = turn.inputs_end - work.inputs_taken;
-  if (left == 0 || actor_->retiring_ || actor_->deferred_tasks_ >= planned_.concurrency) {
+  if (left == 0 || actor_->retiring_ || actor_->wary_ ||
+      actor_->deferred_tasks_ >= planned_.concurrency) {
     return false;
   }
   const std::size_t count = planned_.gather ? left : std::min(work.batch, left);
@@ -214,7 +207,9 @@ bool stage_runner::open_collected(const stint& work, stint::turn& turn) {
       call_frame& frame = open_frame(call::step, work);
       frame.inputs = std::move(deferred.mapped().inputs);
       frame.leaders = std::move(deferred.mapped().leaders);
-      frame.collected = std::move(turn.notices.back());
+      if (turn.notices.back().what != actor_notice::kind::trial) {
+        frame.collected = std::move(turn.notices.back());
+      }
       turn.notices.pop_back();
       actor_->deferred_tasks_ -= frame.inputs.size();
       return true;
@@ -269,6 +264,9 @@ void stage_runner::make_call() {
     actor_notice collected = *std::exchange(frame.collected, std::nullopt);
     if (collected.failure) {
       throw std::runtime_error(*collected.failure);
+    }
+    if (collected.what == actor_notice::kind::suspicion) {
+      throw failure_in_company("it was lost with other steps");
     }
     for (auto& [output_name, output] : collected.outputs) {
       emit(output_name, std::move(output));
@@ -406,6 +404,7 @@ void stage_runner::close_call(stint& work) {
   if (frame.set_aside.empty()) {
     frame.leaders.clear();
     spare_frame_ = std::exchange(actor_->frame_, std::move(actor_->interrupted_));
+    call_next_suspect();
   } else {
     open_set_aside();
   }

@@ -1,25 +1,20 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 #include <vector>
 
 #include "runtime/execution/batch_limit.hpp"
+#include "runtime/execution/gpu_fault_watch.hpp"
 #include "runtime/execution/lane_services.hpp"
 #include "runtime/execution/output_router.hpp"
 #include "runtime/execution/replica_link.hpp"
 #include "runtime/execution/stage_actor.hpp"
+#include "runtime/recovery/strike_record.hpp"
 
 namespace spillway {
 
 class node_memory;
 class tenant;
-
-/// A failure that no further try on this instance could mend.
-class instance_lost : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 /// Runs stints of one stage: of one instance, or of any key's. All user code runs from here.
 class stage_runner {
@@ -67,7 +62,16 @@ class stage_runner {
   [[nodiscard]] bool can_halve() const;
   /// Arranges another try or a skip, or throws again what is being handled.
   void answer_failure(const std::string& cause, bool may_split, stint::ending& outcome);
+  void note_failure(stint::ending& outcome);
   [[nodiscard]] std::string describe_failure(std::string_view cause) const;
+
+  // stage_runner_suspects.cpp
+  /// Before the first step of a call. False if it is not to be taken now.
+  bool screen_inputs(stint::ending& outcome);
+  [[nodiscard]] bool is_struck() const;
+  void split_inputs();
+  void postpone_as_suspect();
+  void call_next_suspect();
 
   const plan& plan_;
   stage_id id_;
@@ -77,6 +81,7 @@ class stage_runner {
   std::shared_ptr<tenant> memory_;
   output_router router_;
   batch_limit batch_limit_;
+  strike_record strikes_;
   replica_link link_;
   std::uint64_t next_deferral_;
   std::unique_ptr<call_frame> spare_frame_;
@@ -90,6 +95,7 @@ class stage_runner {
   // Of the step.
   /// Each with its output's position.
   std::vector<std::pair<std::size_t, task>> emitted_;
+  std::optional<gpu_fault_watch::presence> on_gpu_;
   std::optional<saved_instance> saved_;
   /// The last of its inputs first.
   std::vector<parcel> returned_;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "runtime/execution/stage_runner.hpp"
+#include "runtime/execution/step_errors.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/memory/tenant.hpp"
 
@@ -16,6 +17,13 @@ void stage_runner::try_step(stint::ending& outcome) {
   const bool repeatable = (frame.call == stage_call::start || frame.call == stage_call::step) &&
                           !frame.seen && planned_.replicas == 1;
   memory_->set_repeatable(repeatable);
+  if (!strikes_.empty() && !screen_inputs(outcome)) {
+    return;
+  }
+  // A replica that waited here for another's step to end could hold that step up.
+  if (gpu_fault_watch* const watch = planned_.isolated ? nullptr : lane_->gpu_steps()) {
+    on_gpu_.emplace(*watch, id_, frame.inputs.tasks, is_struck() && !planned_.replicated);
+  }
   for (;;) {
     try {
       step();
@@ -38,6 +46,14 @@ void stage_runner::try_step(stint::ending& outcome) {
       keep_first(batch_limit_.tasks());
     } catch (const instance_lost&) {
       throw;
+    } catch (const failure_in_company&) {
+      if (frame.call != stage_call::step) {
+        throw;
+      }
+      outcome.retried += frame.inputs.size();
+      abandon_try();
+      postpone_as_suspect();
+      return;
     } catch (const gpu::device_error& error) {
       if (error.sticky) {
         throw;
@@ -113,12 +129,36 @@ void stage_runner::answer_failure(const std::string& cause, bool may_split,
   outcome.retried += inputs.size();
   for (input_record& input : inputs.records) {
     input.failed_tries += splits ? 0 : 1;
-    input.runs_alone = input.runs_alone || splits;
   }
-  // Only a try of its own can show which task is to blame.
-  while (splits && inputs.size() > 1) {
-    frame.set_aside.push_front(inputs.take_last());
+  if (splits) {
+    split_inputs();
   }
+}
+
+// For the exception that is being handled.
+void stage_runner::note_failure(stint::ending& outcome) {
+  std::optional<gpu::device_error> fault;
+  try {
+    throw;
+  } catch (const gpu::device_error& error) {
+    fault = error;
+    outcome.failure = describe_failure(error.what());
+  } catch (const std::exception& error) {
+    outcome.failure = describe_failure(explain(error));
+  } catch (...) {
+    outcome.failure = describe_failure("it threw something that is not a std::exception");
+  }
+  outcome.failed_tasks = actor_ != nullptr && actor_->frame_ ? actor_->frame_->inputs.size() : 0;
+  outcome.ended = lane_->now();
+  try {
+    lane_->stream().finish();  // Its tensors must not move under its kernels.
+  } catch (const gpu::device_error& error) {
+    fault = error.sticky ? error : fault;  // The stage may have put it in its own words.
+  }
+  if (fault && fault->sticky) {
+    lane_->lose_gpus(*outcome.failure, *fault);
+  }
+  on_gpu_.reset();
 }
 
 std::string stage_runner::describe_failure(std::string_view cause) const {

@@ -32,6 +32,13 @@ struct actor_notice {
   /// Each with the name of its output.
   std::vector<std::pair<std::string, task>> outputs = {};
   std::optional<std::string> failure = {};
+  enum class kind {
+    ending,
+    /// The step was lost in a failure that any of several may have caused.
+    suspicion,
+    /// Such a step is now the only one, and is to be taken again.
+    trial,
+  } what = kind::ending;
 };
 
 /// How an instance stood after its last call.

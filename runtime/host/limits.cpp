@@ -24,6 +24,17 @@ std::optional<std::size_t> limit_on(int resource) {
              : std::nullopt;
 }
 
+/// The number after `name` in one of the kernel's tables, or 0.
+std::uint64_t figure_in(const char* file, std::string_view name) {
+  std::ifstream table(file);
+  std::string word;
+  while (table >> word && word != name) {
+  }
+  std::uint64_t figure = 0;
+  table >> figure;
+  return figure;
+}
+
 /// Empty if the process has no limit of its own.
 std::string own_memory_limit() {
   if (const auto bytes = limit_on(RLIMIT_AS)) {
@@ -116,16 +127,9 @@ void raise_descriptor_limit() {
   }
 }
 
-std::uint64_t count_oom_kills() {
-  std::ifstream figures("/proc/vmstat");
-  std::string name;
-  for (std::uint64_t count = 0; figures >> name >> count;) {
-    if (name == "oom_kill") {
-      return count;
-    }
-  }
-  return 0;
-}
+std::size_t available_memory_bytes() { return figure_in("/proc/meminfo", "MemAvailable:") << 10; }
+
+std::uint64_t count_oom_kills() { return figure_in("/proc/vmstat", "oom_kill"); }
 
 std::string describe(process_end end, std::uint64_t oom_kills_before, std::uint64_t oom_kills_now) {
   if (end.exited) {

@@ -17,6 +17,9 @@ std::string explain(const std::exception& error);
 /// Lifts the soft limit on descriptors to the hard one.
 void raise_descriptor_limit();
 
+/// What the host could give now, by its own estimate. 0 if unknown.
+std::size_t available_memory_bytes();
+
 /// How many processes the kernel has killed for want of memory since it started. 0 if unknown.
 std::uint64_t count_oom_kills();
 

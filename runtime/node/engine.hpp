@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/execution/gpu_fault_watch.hpp"
 #include "runtime/execution/notice_box.hpp"
 #include "runtime/execution/stage_runner.hpp"
 #include "runtime/node/node.hpp"
@@ -33,6 +34,8 @@ class engine {
     /// On rank 0. Answered by `committed`, once it is durable.
     std::function<void(spillway::commit)> commit;
     std::function<void(const std::string& line)> notify;
+    /// A sticky error has ended all GPU work in this process. Not under the lock.
+    std::function<void(const std::string& cause, const std::vector<strike>&)> lost_gpus;
     transport::switchboard::sender send_piece;
   };
 
@@ -105,6 +108,7 @@ class engine {
   std::shared_ptr<node_memory> memory_;
 
   double energy_before_ = 0;
+  gpu_fault_watch gpu_steps_;
 
   std::mutex mutex_;
   node_flow flow_;

@@ -20,6 +20,7 @@ lane_thread::lane_thread(engine& owner, lane_id id)
       device_(owner.dispatcher_.device_of(id)),
       on_core_(device_ == host_device_id && !owner.dispatcher_.waiting_stage(id)),
       partition_(owner.dispatcher_.partition_of(id)) {
+  twin_.time_parked = [this] { return time_parked(); };
   std::string name = "lane " + std::to_string(partition_);
   if (device_ != host_device_id) {
     name = "gpu lane";
@@ -69,6 +70,7 @@ void lane_thread::follow_partition() {
     if (background_) {
       background_->move_to(core);
     }
+    twin_.move_to(core);
   } while (partition != partition_);
 }
 
@@ -123,8 +125,16 @@ void lane_thread::execute() {
   } catch (const std::exception& error) {
     work.outcome.failure = "stage \"" + engine_.plan_.stages[work.stage].name +
                            "\" cannot use its GPU: " + error.what();
+    if (const auto* fault = dynamic_cast<const gpu::device_error*>(&error);
+        fault != nullptr && fault->sticky) {
+      lose_gpus(*work.outcome.failure, *fault);
+    }
     return;
   }
+  workers::lane_twin::current() = &twin_;
+  const auto [first, count] = engine_.dispatcher_.extent_of(id_);
+  twin_.stint = {first, count, engine_.dispatcher_.is_background(id_)};
+  stint_began_ = twin_.stint.background ? now() : run_time();
   const duration before = gpu::thread_cpu_time();
   if (shared_loop* loop = engine_.dispatcher_.loop_to_help(id_)) {
     inside_loop = true;
@@ -133,7 +143,7 @@ void lane_thread::execute() {
   } else {
     engine_.runner_for(work).execute(work, *this);
   }
-  work.outcome.busy = gpu::thread_cpu_time() - before;
+  work.outcome.busy = gpu::thread_cpu_time() - before + twin_.take_cpu_time();
   entered->leave();
 }
 
@@ -148,11 +158,14 @@ void lane_thread::execute_in_background() {
                      if (held_now - held < starvation_check / 2) {
                        return;
                      }
-                     const duration used_now = background_->cpu_time();
-                     if (used_now - used < (held_now - held) / 4 && background_->is_runnable()) {
+                     const duration used_now = background_->cpu_time() + twin_.process_cpu_time();
+                     if (used_now >= used && used_now - used < (held_now - held) / 4 &&
+                         (background_->is_runnable() || twin_.is_runnable())) {
                        engine_.avoid_background();
                        background_->promote();
                        background_->move_to(engine_.settings_.cores);
+                       twin_.promote();
+                       twin_.move_to(engine_.settings_.cores);
                        rescued = true;
                      }
                      held = held_now;
@@ -161,6 +174,13 @@ void lane_thread::execute_in_background() {
   if (rescued) {
     follow_partition();
   }
+}
+
+duration lane_thread::time_parked() {
+  duration held{};
+  with_locks([&] { held = engine_.held(id_); });
+  const auto partitions = static_cast<duration::rep>(twin_.stint.count);
+  return std::max(now() - stint_began_ - held / partitions, duration::zero());
 }
 
 void lane_thread::with_locks(const std::function<void()>& call) {
@@ -200,6 +220,15 @@ void lane_thread::await_replicas(bool waiting) {
              partition_.exchange(partition) != partition) {
     follow_partition();
   }
+}
+
+gpu_fault_watch* lane_thread::gpu_steps() const {
+  return device_ != host_device_id ? &engine_.gpu_steps_ : nullptr;
+}
+
+void lane_thread::lose_gpus(const std::string& failure, const gpu::device_error& error) {
+  const std::vector<strike> strikes = engine_.gpu_steps_.strikes(engine_.plan_, error.what());
+  with_locks([&] { engine_.on_.lost_gpus(failure, strikes); });
 }
 
 void lane_thread::notify(const std::string& line) {

@@ -7,6 +7,7 @@
 #include "gpu/host/background_thread.hpp"
 #include "gpu/stream_group.hpp"
 #include "runtime/node/engine.hpp"
+#include "runtime/workers/lane_twin.hpp"
 
 namespace spillway {
 
@@ -34,6 +35,8 @@ class lane_thread final : public lane_services {
   [[nodiscard]] std::vector<held_gpu> gpus() const override { return gpus_; }
   void await_replicas(bool waiting) override;
   [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return engine_.notices_; }
+  [[nodiscard]] gpu_fault_watch* gpu_steps() const override;
+  void lose_gpus(const std::string& failure, const gpu::device_error& error) override;
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;
 
@@ -42,6 +45,7 @@ class lane_thread final : public lane_services {
   gpu::stream& enter_streams();
   void execute();
   void execute_in_background();
+  duration time_parked();
   void with_locks(const std::function<void()>& call);
 
   engine& engine_;
@@ -57,6 +61,8 @@ class lane_thread final : public lane_services {
   std::atomic<bool> closed_ = false;
   gpu::doorbell bell_;
   gpu::doorbell closed_bell_;
+  run_time stint_began_{};
+  workers::lane_twin twin_;
   std::optional<gpu::background_thread> background_;
   std::thread thread_;
 };

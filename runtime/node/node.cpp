@@ -14,6 +14,7 @@
 #include "runtime/node/engine.hpp"
 #include "runtime/node/heartbeats.hpp"
 #include "runtime/observation/report.hpp"
+#include "runtime/workers/worker_pool.hpp"
 
 namespace spillway {
 
@@ -26,6 +27,7 @@ struct node::parts {
   engine::listener engine_listener();
   heartbeats::outside heartbeat_links();
   void notify(const std::string& line);
+  void fail(node_failure failure);
   void open_journal();
   void send(int peer, transport::message outgoing);
   void receive(int peer, const transport::message& incoming);
@@ -37,6 +39,8 @@ struct node::parts {
   spdlog::logger log;
   std::promise<json> report;
   std::optional<setback> met;
+  /// It forks, so it comes before all that start threads.
+  workers::worker_pool pool;
   std::unique_ptr<transport::messenger> messenger;
   wire_codec codec;
   heartbeats pulse;
@@ -53,6 +57,11 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
       log("node", std::make_shared<spdlog::sinks::basic_file_sink_mt>(
                       settings.out / "nodes" /
                       fmt::format("{}.log", planned.cluster.launch_rank(settings.rank)))),
+      pool(planned, settings.rank, settings.restored.get(),
+           {.notify = [this](const std::string& line) { notify(line); },
+            .fail = [this](
+                        const std::string& cause, bool mendable,
+                        const std::vector<strike>& strikes) { fail({cause, mendable, strikes}); }}),
       messenger(planned.nodes() > 1
                     ? std::make_unique<transport::messenger>(
                           settings.rank, transport::credentials{.run_id = settings.run_id,
@@ -61,7 +70,7 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
                     : nullptr),
       codec(planned, messenger && messenger->reads_gpu_memory()),
       pulse(settings.rank, planned.nodes(), settings.node_timeout, heartbeat_links()),
-      work(planned, settings, engine_listener()),
+      work(pool.proxied_plan(), settings, engine_listener()),
       actors(planned, settings, work,
              {.send =
                   [this](int peer, const peer_message& outgoing) {
@@ -82,6 +91,7 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
 
 // The actors go first, so the threads that call them must have stopped.
 node::parts::~parts() {
+  pool.silence();
   work.halt();
   pulse.stop();
   if (messenger) {
@@ -95,6 +105,8 @@ engine::listener node::parts::engine_listener() {
           .ended = [this](const auto& failure) { actors.engine_ended(failure); },
           .commit = [this](commit whole) { journal->submit(std::move(whole)); },
           .notify = [this](const std::string& line) { notify(line); },
+          .lost_gpus = [this](const std::string& cause,
+                              const std::vector<strike>& strikes) { fail({cause, true, strikes}); },
           .send_piece =
               [this](int peer, const transport::collective_piece& piece) {
                 transport::message outgoing = codec.encode(piece);
@@ -123,6 +135,12 @@ void node::parts::notify(const std::string& line) {
   if (observer.notice) {
     observer.notice(line);
   }
+}
+
+// The coordinator heeds the first failure, so those that the halt causes must come after it.
+void node::parts::fail(node_failure failure) {
+  actors.fail(std::move(failure));
+  work.halt();
 }
 
 void node::parts::open_journal() {
@@ -202,6 +220,9 @@ json node::wait() {
   }
   parts_->log.info("the run has ended{}",
                    report.contains("error") ? ": " + report["error"].get<std::string>() : "");
+  if (report.contains("error") || parts_->met) {
+    parts_->pool.close();  // Or a step that hangs there would be waited for.
+  }
   parts_->pulse.stop();
   if (tidies_up && parts_->messenger) {
     parts_->messenger->close(std::chrono::seconds(1));

@@ -19,9 +19,6 @@ struct unavailable {
 constexpr auto unavailable_settings = std::to_array<unavailable>({
     {"policy_with", form::not_empty},
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
-    {"isolation"},
-    {"timeout"},
-
 });
 
 bool matches(const unavailable& entry, const setting& value, std::string_view text) {

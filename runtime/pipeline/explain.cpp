@@ -147,6 +147,11 @@ std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
   if (stage.batch_has_no_effect) {
     notes += fmt::format("\"{}\" takes one task a step, so its batch stays 1.\n", stage.name);
   }
+  if (stage.isolated) {
+    notes += fmt::format(
+        "\"{}\" runs in worker processes{}.\n", stage.name,
+        prefers_gpu(stage) ? ", which take turns on a GPU with all others unless MPS is on" : "");
+  }
   if (gpus_per_step(stage) > 1) {
     notes += fmt::format(
         "\"{}\" takes {} whole GPUs for each step ({}), and other stages there wait for it to "

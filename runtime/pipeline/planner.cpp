@@ -108,6 +108,11 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     if (const auto cause = why_quota_cannot_be_met(planned, stage)) {
       entries[stage].refuse("memory", *cause);
     }
+    if (planned.stages[stage].isolated && gpus_per_step(planned.stages[stage]) > 1) {
+      entries[stage].refuse("width",
+                            "a worker process holds one GPU, and its step takes several. Lower "
+                            "its `width`, or remove its `isolation` and `timeout`.");
+    }
   }
   mark_stretching_queues(planned.stages);
   return planned;

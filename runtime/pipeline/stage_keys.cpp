@@ -267,6 +267,23 @@ void read_supervision(stage_entry& stage) {
   }
 }
 
+void read_isolation(stage_entry& stage) {
+  planned_stage& planned = stage.planned;
+  if (const auto isolation = stage.find("isolation")) {
+    planned.isolated = isolation->one_of({"none", "process"}) == "process";
+  }
+  if (const auto timeout = stage.find("timeout")) {
+    planned.timeout = timeout->time_span();
+    if (*planned.timeout == duration::zero()) {
+      timeout->must_be("above 0");
+    }
+    if (stage.find("isolation") && !planned.isolated) {
+      timeout->refuse(R"(needs a process to end, but `isolation` is "none". Remove one of them.)");
+    }
+    planned.isolated = true;
+  }
+}
+
 }  // namespace
 
 stage_entry read_stage(const setting& table, const detail::description& described,
@@ -292,6 +309,7 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_instances(stage);
   read_intake(stage);
   read_supervision(stage);
+  read_isolation(stage);
   read_replicas(stage);
   return stage;
 }

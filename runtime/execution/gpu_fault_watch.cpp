@@ -1,0 +1,36 @@
+#include "runtime/execution/gpu_fault_watch.hpp"
+
+#include "runtime/data/lineage.hpp"
+#include "runtime/recovery/suspects.hpp"
+
+namespace spillway {
+
+gpu_fault_watch::presence::presence(gpu_fault_watch& watch, stage_id stage, const batch& inputs,
+                                    bool alone)
+    : watch_(watch), alone_(alone) {
+  std::list<step> own{{stage, detail::task_access::ancestry_of(inputs)}};
+  entry_ = own.begin();
+  alone ? watch.gate_.lock() : watch.gate_.lock_shared();
+  const std::scoped_lock lock(watch.mutex_);
+  watch.present_.splice(watch.present_.end(), own);
+}
+
+gpu_fault_watch::presence::~presence() {
+  const std::scoped_lock lock(watch_.mutex_);
+  watch_.present_.erase(entry_);
+  alone_ ? watch_.gate_.unlock() : watch_.gate_.unlock_shared();
+}
+
+std::vector<strike> gpu_fault_watch::strikes(const plan& planned, const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (!strikes_) {
+    std::vector<suspect_step> suspects;
+    for (const step& each : present_) {
+      suspects.push_back({each.stage, ids_of(each.inputs)});
+    }
+    strikes_ = strikes_for(suspects, planned, cause);
+  }
+  return *strikes_;
+}
+
+}  // namespace spillway

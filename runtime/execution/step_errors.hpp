@@ -1,0 +1,20 @@
+#pragma once
+
+#include <stdexcept>
+
+// Failures of a step for which its own tasks are not simply to blame.
+namespace spillway {
+
+/// No further try on this instance could mend it.
+class instance_lost : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Any of the steps that the instance had deferred may have caused it just as well.
+class failure_in_company : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace spillway

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "runtime/workers/channel.hpp"
+
+namespace spillway::workers {
+
+/// A worker's side of the memory that its node lends it. Safe from any thread. It must outlive
+/// every tensor.
+class borrower {
+ public:
+  /// What `lender::lend` described. It is copied when written to.
+  tensor accept(const json& described, attachments& beside);
+  task accept_task(json& described, attachments& beside);
+  /// What `lender::grant` described. If no memory came with it, this is null but holds the loan.
+  std::shared_ptr<std::byte> accept_memory(const json& described, attachments& beside);
+  /// `own`, which repays such a grant when it is freed or emitted.
+  static tensor charge_to(const std::shared_ptr<std::byte>& grant, const tensor& own);
+
+  /// For `lender::take`. What lies in a loan is not copied.
+  static json describe(const tensor& sent, attachments& beside);
+  static json describe(const task& sent, attachments& beside, const batch& inputs);
+
+  /// Posts a `release` of the loans that have ended since the last, if any have.
+  void post_releases(channel& link);
+
+ private:
+  struct loan;
+  std::shared_ptr<loan> open(const json& described);
+
+  std::mutex mutex_;
+  /// Each loan's number, and how often it has been described.
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ended_;
+};
+
+}  // namespace spillway::workers

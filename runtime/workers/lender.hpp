@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "runtime/workers/channel.hpp"
+#include "runtime/workers/shared_memory.hpp"
+
+namespace spillway {
+class tenant;
+}
+
+namespace spillway::workers {
+
+/// The node's record of the memory that one worker has on loan. Safe from any thread.
+class lender {
+ public:
+  explicit lender(std::shared_ptr<shared_memory> memory) : memory_(std::move(memory)) {}
+
+  /// For reading. A large tensor is copied to shared memory unless it is there already.
+  json lend(const tensor& lent, attachments& beside);
+  json lend(const task& lent, attachments& beside);
+  /// For writing: `bytes` counted against `payer`, if any, and in shared memory if that is wanted
+  /// and can be had. Throws out_of_memory.
+  json grant(std::size_t bytes, bool shared, tenant* payer, attachments& beside);
+
+  /// What the worker has sent. Once `emitted`, it no longer counts against the stage's quota.
+  tensor take(const json& described, attachments& beside, bool emitted);
+  /// It descends from one of `inputs` if the worker says so.
+  task take(json& described, attachments& beside, const batch& inputs, bool emitted);
+
+  void release(const json& loans);
+  /// The worker has died, and holds nothing.
+  void refund_all();
+
+ private:
+  class charge;
+  struct loan {
+    /// What the worker's memory holds, if the node has that too.
+    gpu::buffer elements;
+    /// If the worker gives it back as it came, this takes its place.
+    std::optional<tensor> original;
+    std::shared_ptr<charge> charged;
+    /// A release may overtake messages on other channels, so it says how many there were.
+    std::uint64_t mentions = 0;
+    std::optional<std::uint64_t> final_mentions;
+  };
+
+  json open(loan made, attachments& beside);
+
+  std::shared_ptr<shared_memory> memory_;
+  std::mutex mutex_;
+  std::map<std::uint64_t, loan> loans_;
+  std::uint64_t last_number_ = 0;
+};
+
+}  // namespace spillway::workers

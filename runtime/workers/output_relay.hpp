@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/host/descriptor.hpp"
+
+namespace spillway::workers {
+
+/// Copies what a worker prints to one of the node's own streams, with the stage's name before
+/// each line.
+class output_relay {
+ public:
+  output_relay(descriptor pipe, int to, const std::string& stage)
+      : pipe_(std::move(pipe)), to_(to), tag_(stage + ": ") {}
+
+  /// -1 once every writer has gone.
+  [[nodiscard]] int readable() const { return pipe_.get(); }
+  /// Copies the whole lines that have come. Never waits for more.
+  void relay();
+  /// The same, and then the start of a line.
+  void flush();
+
+ private:
+  descriptor pipe_;
+  int to_;
+  std::string tag_;
+  std::string unfinished_;
+};
+
+}  // namespace spillway::workers

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "runtime/recovery/checkpoint.hpp"
+#include "runtime/workers/node_link.hpp"
+
+namespace spillway::workers {
+
+/// What the instances in one worker share.
+struct worker_commons {
+  const planned_stage& stage;
+  node_link& node;
+  /// Null on the host.
+  const gpu::device* gpu = nullptr;
+
+  std::mutex mutex = {};
+  /// The last that came of each leader, by the name that it was asked for by.
+  std::map<std::string, versioned_task, std::less<>> leaders = {};
+};
+
+/// The body of a `parallel_for`, which the node names by its address.
+struct remote_loop {
+  /// Keeps the first exception, and throws it too.
+  void run(std::size_t first, std::size_t end);
+
+  const std::function<void(std::size_t)>& body;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure = {};
+};
+
+/// The context of an instance in a worker. It knows what does not change during a call, and has
+/// the node do the rest.
+class remote_context final : public context {
+ public:
+  /// `start` is the call of that name.
+  remote_context(worker_commons& commons, const json& start);
+  ~remote_context() override;
+
+  /// Before each call. `inputs` outlive it.
+  void begin_call(const json& call, const batch& inputs);
+
+  void emit(task output) override { emit({}, std::move(output)); }
+  void emit(std::string_view output_name, task output) override;
+  completion defer() override;
+  std::function<void()> waker() override;
+  void set_timer(duration delay, std::string_view name) override;
+  void cancel_timer(std::string_view name) override;
+  [[nodiscard]] const json& key() const override { return *key_; }
+  void retire() override;
+  [[nodiscard]] bool is_restoring() const override { return is_restoring_; }
+  [[nodiscard]] task latest(std::string_view leader) const override;
+  [[nodiscard]] std::uint64_t version(std::string_view leader) const override;
+  [[nodiscard]] int width() const override { return width_; }
+  void parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) override;
+
+  [[nodiscard]] bool on_gpu() const override { return commons_.gpu != nullptr; }
+  [[nodiscard]] void* stream() const override;
+  [[nodiscard]] std::vector<held_gpu> gpus() const override;
+  [[nodiscard]] int sm_count() const override;
+  void pace() override;
+  tensor allocate(dtype type, const std::vector<std::int64_t>& shape) override;
+  tensor to_device(const tensor& source) override;
+
+  [[nodiscard]] int replica() const override { return replica_; }
+  [[nodiscard]] int replicas() const override { return static_cast<int>(commons_.stage.replicas); }
+  void all_reduce(tensor& values) override;
+  tensor all_gather(const tensor& part) override;
+  void broadcast(tensor& values, int root) override;
+
+  [[nodiscard]] duration elapsed() const override;
+  [[nodiscard]] int node() const override { return node_; }
+  [[nodiscard]] std::filesystem::path output_path(
+      const std::filesystem::path& relative) const override;
+  void log(std::string_view line) override;
+
+ private:
+  tensor collective(json question, const tensor& values);
+
+  worker_commons& commons_;
+  const std::uint64_t instance_;
+  const std::unique_ptr<const json> key_;
+  const int replica_;
+  const int node_;
+  bool is_restoring_ = false;
+  bool has_waker_ = false;
+  int width_ = 1;
+  /// The zero of run_time on the steady clock, which all of a host's processes share.
+  std::atomic<duration> origin_{};
+  const batch* inputs_ = nullptr;
+};
+
+}  // namespace spillway::workers

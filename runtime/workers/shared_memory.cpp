@@ -1,0 +1,129 @@
+#include "runtime/workers/shared_memory.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <system_error>
+
+#include "runtime/host/limits.hpp"
+#include "runtime/memory/capacity.hpp"
+
+namespace spillway::workers {
+namespace {
+
+constexpr std::size_t most_spares = 32;
+constexpr std::size_t most_spare_bytes = std::size_t{128} << 20;
+
+rlim_t limit_on(int resource) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  return limit.rlim_cur;
+}
+
+/// Each segment takes a descriptor and a mapping, of which a process has 65,530 by default.
+std::size_t most_segments() { return std::min<rlim_t>(limit_on(RLIMIT_NOFILE) / 2, 32'000); }
+
+[[noreturn]] void refuse(int cause) { throw std::system_error(cause, std::generic_category()); }
+
+/// The kernel checks a private mapping's size, but would fill a memfd until it had to kill
+/// processes, and those the wrong ones, since the pages count against none.
+bool is_easily_spared(std::size_t size) {
+  constexpr std::size_t worth_checking = std::size_t{16} << 20;
+  return size < worth_checking || size < available_memory_bytes() / 2;
+}
+
+descriptor make_file(std::size_t size) {
+  if (size > limit_on(RLIMIT_FSIZE)) {
+    refuse(EFBIG);  // The kernel would say so with a signal.
+  }
+  if (size > limit_on(RLIMIT_DATA) || !is_easily_spared(size)) {
+    refuse(ENOMEM);
+  }
+  descriptor file(memfd_create("spillway-tensor", MFD_CLOEXEC));
+  if (file.get() < 0) {
+    refuse(errno);
+  }
+  while (fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) {
+      refuse(errno == ENOSPC ? ENOMEM : errno);
+    }
+  }
+  return file;
+}
+
+}  // namespace
+
+mapping::mapping(const descriptor& file, std::size_t size, bool writable)
+    : first_(static_cast<std::byte*>(
+          mmap(nullptr, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, file.get(), 0))),
+      size_(size) {
+  checked(first_ == MAP_FAILED ? -1 : 0, "map shared memory");
+}
+
+mapping::~mapping() { munmap(first_, size_); }
+
+segment::segment(std::size_t size) : file(make_file(size)), memory(file, size, true) {}
+
+shared_memory::block::~block() {
+  --home->in_use_;
+  home->keep_spare(std::move(held));
+}
+
+shared_memory::shared_memory(std::function<void(const std::string&)> warn)
+    : warn_(std::move(warn)), most_in_use_(most_segments()) {}
+
+std::shared_ptr<std::byte> shared_memory::allocate(std::size_t size) {
+  std::unique_ptr<segment> found = take_spare(size);
+  try {
+    if (!found && in_use_ >= most_in_use_) {
+      refuse(EMFILE);
+    }
+    found = found ? std::move(found) : std::make_unique<segment>(size);
+  } catch (const std::system_error& error) {
+    if (!warned_.exchange(true)) {
+      warn_(fmt::format(
+          "warning: tensors go to and from workers through a socket, which is slower, because "
+          "there is no shared memory for one of {}: {}",
+          size_in_words(size), explain(error)));
+    }
+    return nullptr;
+  }
+  ++in_use_;
+  const auto made = std::make_shared<block>();
+  made->frozen = true;
+  made->home = shared_from_this();
+  made->held = std::move(found);
+  return {made->held->memory.first(), gpu::block_owner{made}};
+}
+
+std::unique_ptr<segment> shared_memory::take_spare(std::size_t size) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  for (std::size_t position = lock ? spares_.size() : 0; position-- > 0;) {
+    if (spares_[position]->memory.size() == size) {
+      std::unique_ptr<segment> found = std::move(spares_[position]);
+      spares_.erase(spares_.begin() + static_cast<std::ptrdiff_t>(position));
+      spare_bytes_ -= size;
+      return found;
+    }
+  }
+  return nullptr;
+}
+
+void shared_memory::keep_spare(std::unique_ptr<segment> freed) {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || freed->memory.size() > most_spare_bytes) {
+    return;
+  }
+  spare_bytes_ += freed->memory.size();
+  spares_.push_back(std::move(freed));
+  while (spare_bytes_ > most_spare_bytes ||
+         spares_.size() > std::min(most_spares, most_in_use_ / 4)) {
+    spare_bytes_ -= spares_.front()->memory.size();
+    spares_.erase(spares_.begin());
+  }
+}
+
+}  // namespace spillway::workers

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "gpu/host/shared_block.hpp"
+#include "runtime/host/descriptor.hpp"
+
+namespace spillway::workers {
+
+/// The whole of a file, mapped.
+class mapping {
+ public:
+  /// Throws std::system_error.
+  mapping(const descriptor& file, std::size_t size, bool writable);
+  mapping(const mapping&) = delete;
+  mapping& operator=(const mapping&) = delete;
+  ~mapping();
+
+  [[nodiscard]] std::byte* first() const { return first_; }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+ private:
+  std::byte* first_;
+  std::size_t size_;
+};
+
+/// A memfd with all its pages, so that touching it cannot raise SIGBUS. It has no name, and goes
+/// with the last process that has it.
+struct segment {
+  /// Throws std::system_error.
+  explicit segment(std::size_t size);
+
+  descriptor file;
+  mapping memory;
+};
+
+/// The memory that a node shares with its workers. Make it with make_shared: tensors keep it alive.
+class shared_memory : public std::enable_shared_from_this<shared_memory> {
+ public:
+  /// What the node's pointers into a segment own.
+  struct block final : gpu::shared_block {
+    ~block() override;
+    std::shared_ptr<shared_memory> home;
+    std::unique_ptr<segment> held;
+  };
+
+  /// `warn` hears of the first segment that cannot be had, and is called only by `allocate`.
+  explicit shared_memory(std::function<void(const std::string&)> warn);
+
+  /// Uninitialized. Null if the host refuses.
+  std::shared_ptr<std::byte> allocate(std::size_t size);
+
+ private:
+  std::unique_ptr<segment> take_spare(std::size_t size);
+  void keep_spare(std::unique_ptr<segment> freed);
+
+  std::function<void(const std::string&)> warn_;
+  std::atomic<bool> warned_ = false;
+  const std::size_t most_in_use_;
+  std::atomic<std::size_t> in_use_ = 0;
+
+  /// Freed segments spare the next tensor of that size its page faults. They are passed over when
+  /// the lock is busy, because its holder may be parked.
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<segment>> spares_;
+  std::size_t spare_bytes_ = 0;
+};
+
+}  // namespace spillway::workers

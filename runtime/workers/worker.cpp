@@ -1,0 +1,219 @@
+#include "runtime/workers/worker.hpp"
+
+#include <poll.h>
+
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "gpu/host/thread_tuning.hpp"
+#include "runtime/host/limits.hpp"
+#include "runtime/recovery/suspects.hpp"
+
+namespace spillway::workers {
+
+worker::worker(worker_id id, const std::string& stage, zygote& maker,
+               std::shared_ptr<shared_memory> memory)
+    : id_(id), maker_(maker), loans_(std::move(memory)) {
+  auto [near, far] = channel::make_ends();
+  control_.emplace(std::move(near));
+  far_ends_.push_back(std::move(far));
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    pipe_ends pipe = make_pipe();
+    outputs_.emplace_back(std::move(pipe.reader), stream, stage);
+    far_ends_.push_back(std::move(pipe.writer));
+  }
+}
+
+void worker::launch(const json& purpose) {
+  const std::vector<descriptor> ends = std::move(far_ends_);
+  listener_ = std::thread([this] { listen(); });
+  maker_.start(id_, purpose, {ends[0].get(), ends[1].get(), ends[2].get()});
+}
+
+void worker::listen() {
+  gpu::name_thread("worker listener");
+  try {
+    for (;;) {
+      std::unique_lock lock(output_mutex_);
+      std::array<pollfd, 3> news{{{outputs_[0].readable(), POLLIN},
+                                  {outputs_[1].readable(), POLLIN},
+                                  {control_->socket(), POLLIN}}};
+      lock.unlock();
+      poll(news.data(), news.size(), -1);
+      if (news[0].revents != 0 || news[1].revents != 0) {
+        const std::scoped_lock relaying(output_mutex_);
+        std::ranges::for_each(outputs_, &output_relay::relay);
+      }
+      if (attachments beside; news[2].revents != 0) {
+        json message = control_->receive(beside);
+        hear(message, beside);
+      }
+    }
+  } catch (const channel_broken&) {
+    kill();  // In case it has only closed the channel.
+  } catch (const std::exception& error) {
+    kill("could not be heard: " + explain(error));
+  }
+}
+
+void worker::hear(json& news, attachments& beside) {
+  if (news.at("is") == "release") {
+    loans_.release(news.at("loans"));
+  } else if (news.at("is") == "wake") {
+    std::unique_lock lock(mutex_);
+    const auto found = wakers_.find(news.at("instance"));
+    const std::function<void()> wake = found != wakers_.end() ? found->second : [] {};
+    lock.unlock();
+    wake();
+  } else {
+    complete(news, beside);
+  }
+}
+
+void worker::complete(json& news, attachments& beside) {
+  std::unique_lock lock(mutex_);
+  const deferred_step step = deferred_.at(news.at("step"));
+  deferred_.erase(news.at("step").get<std::uint64_t>());
+  lock.unlock();
+  if (news.contains("failure")) {
+    step.rest.fail(news.at("failure"));
+    return;
+  }
+  for (json& entry : news.at("outputs")) {
+    step.rest.emit(entry.at("output").get<std::string>(),
+                   loans_.take(entry.at("task"), beside, step.inputs, true));
+  }
+  step.rest.complete();
+}
+
+worker::line& worker::own_line() {
+  std::unique_lock lock(mutex_);
+  if (const auto found = lines_.find(std::this_thread::get_id()); found != lines_.end()) {
+    return found->second;
+  }
+  if (buried_) {
+    throw channel_broken{};
+  }
+  auto [near, far] = channel::make_ends();
+  control_->send({{"is", "channel"}}, {.files_to_send = {far.get()}});
+  far.close();
+  line& opened =
+      lines_.emplace(std::this_thread::get_id(), line{channel(std::move(near))}).first->second;
+  lock.unlock();
+  attachments none;
+  const json hello = opened.link.receive(none);
+  if (hello.contains("error")) {
+    kill(hello.at("error"));
+    throw channel_broken{};
+  }
+  opened.twin = {hello.at("process"), hello.at("thread")};
+  return opened;
+}
+
+void worker::enter(const visit& call) {
+  const std::scoped_lock lock(mutex_);
+  visits_.push_back(&call);
+}
+
+void worker::leave(const visit& call) {
+  const std::scoped_lock lock(mutex_);
+  std::erase(visits_, &call);
+  guilty_ = guilty_ == &call ? nullptr : guilty_;
+}
+
+std::uint64_t worker::keep_deferred(completion rest, const batch& inputs) {
+  const std::scoped_lock lock(mutex_);
+  if (buried_) {
+    throw channel_broken{};
+  }
+  deferred_.emplace(++last_deferred_, deferred_step{std::move(rest), inputs});
+  return last_deferred_;
+}
+
+void worker::keep_waker(std::uint64_t instance, std::function<void()> wake) {
+  const std::scoped_lock lock(mutex_);
+  if (wake) {
+    wakers_[instance] = std::move(wake);
+  } else {
+    wakers_.erase(instance);
+  }
+}
+
+void worker::kill(const std::string& how, const visit* guilty) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (buried_) {
+      return;
+    }
+    if (how_.empty()) {
+      how_ = how;
+      guilty_ = guilty;
+    }
+  }
+  maker_.kill(id_);
+}
+
+worker::remains worker::bury(const std::string& how) {
+  far_ends_.clear();
+  control_->break_off();
+  if (listener_.joinable()) {
+    listener_.join();
+  }
+  flush_output();
+  loans_.refund_all();
+
+  const std::scoped_lock lock(mutex_);
+  buried_ = true;
+  how_ = how_.empty() ? how : how_;
+  remains left{.how = how_, .was_needed = unfinished_instances_ > 0};
+  name_suspects(left);
+  had_company_ = left.steps.size() > 1;
+  for (auto& [number, step] : std::exchange(deferred_, {})) {
+    left.deferred.push_back(std::move(step.rest));
+  }
+  for (auto& [instance, wake] : std::exchange(wakers_, {})) {
+    left.wakers.push_back(std::move(wake));
+  }
+  // A child that has left its group may still hold the other ends.
+  for (auto& [thread, open] : lines_) {
+    open.link.break_off();
+  }
+  return left;
+}
+
+// A step that has deferred and not yet returned is both a call and a deferred step.
+void worker::name_suspects(remains& left) const {
+  const auto add = [&](const batch& inputs) {
+    if (auto ids = ids_of(inputs); !ids.empty() && std::ranges::count(left.steps, ids) == 0) {
+      left.steps.push_back(std::move(ids));
+    }
+  };
+  const std::vector<const visit*> calls = guilty_ != nullptr ? std::vector{guilty_} : visits_;
+  for (const visit* call : calls) {
+    add(*call->inputs);
+  }
+  for (auto step = deferred_.begin(); guilty_ == nullptr && step != deferred_.end(); ++step) {
+    add(step->second.inputs);
+  }
+  if (left.steps.empty() && calls.size() == 1) {
+    left.call = std::string(calls.front()->call) + "()";
+  }
+  left.blames_deferred = guilty_ == nullptr && left.steps.size() == 1;
+}
+
+void worker::announce_end() {
+  ended_ = true;
+  ended_.notify_all();
+}
+
+worker_died worker::await_end(bool call_had_begun) {
+  ended_.wait(false);
+  return {"its worker process " + how_, call_had_begun, had_company_};
+}
+
+void worker::flush_output() {
+  const std::scoped_lock lock(output_mutex_);
+  std::ranges::for_each(outputs_, &output_relay::flush);
+}
+
+}  // namespace spillway::workers

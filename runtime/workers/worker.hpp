@@ -1,0 +1,125 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <shared_mutex>
+#include <spillway/completion.hpp>
+#include <thread>
+
+#include "runtime/workers/lane_twin.hpp"
+#include "runtime/workers/lender.hpp"
+#include "runtime/workers/output_relay.hpp"
+#include "runtime/workers/zygote.hpp"
+
+namespace spillway::workers {
+
+/// The worker ended before a call did.
+struct worker_died {
+  std::string cause;
+  /// If not, it was dead already.
+  bool had_begun = true;
+  /// Several steps may have been the cause.
+  bool had_company = false;
+};
+
+/// The node's hold on one worker process. Safe from any thread.
+class worker {
+ public:
+  /// Joins one thread of the node to its twin.
+  struct line {
+    channel link;
+    remote_thread twin;
+  };
+
+  /// A call that is under way.
+  struct visit {
+    std::string_view call;
+    const batch* inputs = nullptr;
+  };
+
+  /// What the worker leaves behind.
+  struct remains {
+    /// Continues a sentence that begins with the worker.
+    std::string how;
+    /// It had instances that had not finished.
+    bool was_needed = false;
+    /// The tasks of each step that may have been the cause.
+    std::vector<std::vector<std::string>> steps;
+    /// If there is none, the one call that was under way, as "start()". May be empty.
+    std::string call;
+    /// Whether a step among `deferred` is the only suspect.
+    bool blames_deferred = false;
+    std::vector<completion> deferred;
+    std::vector<std::function<void()>> wakers;
+  };
+
+  /// `maker` must outlive the process.
+  worker(worker_id id, const std::string& stage, zygote& maker,
+         std::shared_ptr<shared_memory> memory);
+  worker(const worker&) = delete;
+  worker& operator=(const worker&) = delete;
+
+  // For its supervisor, whose thread is never parked or pinned.
+  void launch(const json& purpose);
+  /// The process has ended. Calls wait until `announce_end`.
+  remains bury(const std::string& how);
+  void announce_end();
+
+  /// The calling thread's. Throws channel_broken.
+  line& own_line();
+  lender& loans() { return loans_; }
+  /// Held shared by a call, and alone by one whose task is under suspicion.
+  std::shared_mutex& gate() { return gate_; }
+
+  void enter(const visit& call);
+  void leave(const visit& call);
+  void count_instances(int change) { unfinished_instances_ += change; }
+  std::uint64_t keep_deferred(completion rest, const batch& inputs);
+  /// An empty function removes it.
+  void keep_waker(std::uint64_t instance, std::function<void()> wake);
+
+  /// `how` takes the place of the signal in what is said of its end, if it is not empty.
+  void kill(const std::string& how = {}, const visit* guilty = nullptr);
+  [[nodiscard]] bool has_ended() const { return ended_; }
+  worker_died await_end(bool call_had_begun);
+  /// Passes on all that it has printed.
+  void flush_output();
+
+ private:
+  struct deferred_step {
+    completion rest;
+    batch inputs;
+  };
+
+  void listen();
+  void hear(json& news, attachments& beside);
+  void complete(json& news, attachments& beside);
+  void name_suspects(remains& left) const;
+
+  const worker_id id_;
+  zygote& maker_;
+  lender loans_;
+  std::shared_mutex gate_;
+  std::atomic<int> unfinished_instances_ = 0;
+
+  std::optional<channel> control_;
+  /// The worker's ends of its channel and pipes, until it is launched.
+  std::vector<descriptor> far_ends_;
+  std::mutex output_mutex_;
+  std::vector<output_relay> outputs_;
+  std::thread listener_;
+
+  std::mutex mutex_;
+  std::map<std::thread::id, line> lines_;
+  std::vector<const visit*> visits_;
+  const visit* guilty_ = nullptr;
+  std::map<std::uint64_t, deferred_step> deferred_;
+  std::uint64_t last_deferred_ = 0;
+  std::map<std::uint64_t, std::function<void()>> wakers_;
+  std::string how_;
+  bool had_company_ = false;
+  bool buried_ = false;
+  std::atomic<bool> ended_ = false;
+};
+
+}  // namespace spillway::workers

@@ -1,0 +1,230 @@
+#include "runtime/workers/worker_pool.hpp"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/execution/completion_state.hpp"
+#include "runtime/recovery/suspects.hpp"
+#include "runtime/workers/stage_proxy.hpp"
+#include "runtime/workers/supervisor.hpp"
+#include "runtime/workers/worker.hpp"
+#include "runtime/workers/worker_main.hpp"
+
+namespace spillway::workers {
+namespace {
+
+constexpr int most_workers_for_keys = 8;
+
+std::string where_in(const worker::remains& left) {
+  if (left.steps.empty()) {
+    return left.call.empty() ? "between steps" : "in " + left.call;
+  }
+  std::size_t tasks = 0;
+  for (const auto& ids : left.steps) {
+    tasks += ids.size();
+  }
+  const std::string& first = left.steps.front().front();
+  return tasks == 1 ? "on task " + first : fmt::format("on {} tasks from {} on", tasks, first);
+}
+
+}  // namespace
+
+class worker_pool::parts {
+ public:
+  parts(const plan& planned, int rank, const restore_point* restored, listener on);
+  parts(const parts&) = delete;
+  parts& operator=(const parts&) = delete;
+  ~parts() { close(); }
+
+  [[nodiscard]] const plan& proxied_plan() const { return proxied_; }
+  void silence();
+  void close();
+
+ private:
+  class stage_workers;
+
+  std::shared_ptr<worker> hire(const stage_workers& team, device_id device);
+  void mourn(const stage_workers& team, worker::remains left);
+  void report_lost_state(const stage_workers& team, const worker::remains& left);
+  void fail(std::string cause, bool mendable, std::vector<strike> strikes);
+
+  /// First, since it must come before the supervisor's threads.
+  zygote zygote_;
+  plan proxied_;
+  const int rank_;
+  listener on_;
+  std::shared_ptr<shared_memory> memory_;
+  std::atomic<std::uint64_t> last_number_ = 0;
+  std::vector<std::unique_ptr<stage_workers>> teams_;
+  std::mutex reporting_;
+  std::atomic<bool> silent_ = false;
+  supervisor supervisor_;
+};
+
+class worker_pool::parts::stage_workers final : public worker_source {
+ public:
+  stage_workers(parts& pool, stage_id id, const restore_point* restored)
+      : stage(id), pool_(pool), strikes_(restored, pool.proxied_, id) {}
+
+  std::shared_ptr<worker> assign(const gpu::device& wanted) override {
+    const cluster_shape& cluster = pool_.proxied_.cluster;
+    device_id device = host_device_id;
+    for (device_id each = 1; each < cluster.devices(pool_.rank_); ++each) {
+      device = cluster.gpu(pool_.rank_, each).uuid == wanted.uuid ? each : device;
+    }
+    if (!planned().key) {
+      return pool_.hire(*this, device);
+    }
+    // Steps overlap on a GPU only within one process.
+    const std::size_t most =
+        device == host_device_id
+            ? std::min<std::size_t>(std::min(cluster.cores[pool_.rank_], most_workers_for_keys),
+                                    planned().instances.value_or(most_workers_for_keys))
+            : 1;
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<worker>& shared = for_keys_[{device, keys_++ % most}];
+    if (!shared || shared->has_ended()) {
+      shared = pool_.hire(*this, device);
+    }
+    return shared;
+  }
+
+  std::uint64_t next_number() override { return ++pool_.last_number_; }
+  [[nodiscard]] const strike_record& strikes() const override { return strikes_; }
+  [[nodiscard]] const planned_stage& planned() const { return pool_.proxied_.stages[stage]; }
+
+  const stage_id stage;
+
+ private:
+  parts& pool_;
+  strike_record strikes_;
+  std::mutex mutex_;
+  std::map<std::pair<device_id, std::size_t>, std::shared_ptr<worker>> for_keys_;
+  std::size_t keys_ = 0;
+};
+
+worker_pool::parts::parts(const plan& planned, int rank, const restore_point* restored, listener on)
+    : zygote_([&](const json& purpose, descriptor control) {
+        worker_main(planned, rank, purpose.at("stage"), purpose.at("device"), std::move(control));
+      }),
+      proxied_(planned),
+      rank_(rank),
+      on_(std::move(on)),
+      memory_(std::make_shared<shared_memory>(on_.notify)) {
+  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
+    if (planned.stages[stage].isolated) {
+      stage_workers* const team =
+          teams_.emplace_back(std::make_unique<stage_workers>(*this, stage, restored)).get();
+      proxied_.stages[stage].make = [team] { return make_proxy(team->planned(), *team); };
+    }
+  }
+  zygote_.listen(
+      [this](worker_id id, const std::string& how) { supervisor_.process_ended(id, how); },
+      [this] {
+        // Until it has hired one, the node may not be ready to hear.
+        if (last_number_ > 0) {
+          fail(fmt::format("node {} lost the process that starts its workers",
+                           proxied_.cluster.launch_rank(rank_)),
+               true, {});
+        }
+        supervisor_.all_ended("ended with its node");
+      });
+}
+
+std::shared_ptr<worker> worker_pool::parts::hire(const stage_workers& team, device_id device) {
+  const worker_id id = ++last_number_;
+  auto hired = std::make_shared<worker>(id, team.planned().name, zygote_, memory_);
+  supervisor_.watch(id,
+                    {.launch = [hired, stage = team.stage,
+                                device] { hired->launch({{"stage", stage}, {"device", device}}); },
+                     .on_down =
+                         [this, hired, &team](const std::string& how) {
+                           mourn(team, hired->bury(how));
+                           hired->announce_end();
+                         }});
+  return hired;
+}
+
+// A stateless stage's proxy hires the replacement, as part of its next call.
+void worker_pool::parts::mourn(const stage_workers& team, worker::remains left) {
+  if (!left.was_needed || silent_) {
+    return;
+  }
+  if (keeps_state(team.planned())) {
+    report_lost_state(team, left);
+    return;
+  }
+  on_.notify(
+      fmt::format("{}: {}, its worker process {}", team.planned().name, where_in(left), left.how));
+  for (const completion& rest : left.deferred) {
+    left.blames_deferred ? rest.fail("its worker process " + left.how)
+                         : detail::completion_state::suspect(rest);
+  }
+  for (const auto& wake : left.wakers) {
+    wake();
+  }
+}
+
+void worker_pool::parts::report_lost_state(const stage_workers& team, const worker::remains& left) {
+  const std::string cause = "its worker process " + left.how;
+  std::vector<suspect_step> suspects;
+  for (const auto& ids : left.steps) {
+    suspects.push_back({team.stage, ids});
+  }
+  if (!left.call.empty()) {
+    suspects.push_back({team.stage, {left.call}});
+  }
+  // A call with no task cannot be skipped, so there is no point in another generation.
+  const bool is_hopeless = !left.call.empty() && team.strikes().is_last_try(left.call);
+  const bool names_node = proxied_.nodes() > 1 || !proxied_.cluster.launch_ranks.empty();
+  fail(fmt::format(R"(stage "{}" failed {}{}: {})", team.planned().name, where_in(left),
+                   names_node ? fmt::format(" (node {})", proxied_.cluster.launch_rank(rank_)) : "",
+                   cause),
+       !is_hopeless, strikes_for(suspects, proxied_, cause));
+}
+
+void worker_pool::parts::fail(std::string cause, bool mendable, std::vector<strike> strikes) {
+  const std::scoped_lock lock(reporting_);
+  if (!silent_) {
+    on_.fail(std::move(cause), mendable, std::move(strikes));
+  }
+}
+
+void worker_pool::parts::silence() {
+  const std::scoped_lock lock(reporting_);
+  silent_ = true;
+}
+
+void worker_pool::parts::close() {
+  silence();
+  zygote_.close();
+  supervisor_.await_handlers();
+}
+
+worker_pool::worker_pool(const plan& planned, int rank, const restore_point* restored, listener on)
+    : plan_(planned) {
+  if (std::ranges::any_of(planned.stages, [&](const planned_stage& stage) {
+        return stage.isolated && stage.runs_on(rank);
+      })) {
+    parts_ = std::make_unique<parts>(planned, rank, restored, std::move(on));
+  }
+}
+
+worker_pool::~worker_pool() = default;
+
+const plan& worker_pool::proxied_plan() const { return parts_ ? parts_->proxied_plan() : plan_; }
+
+void worker_pool::silence() {
+  if (parts_) {
+    parts_->silence();
+  }
+}
+
+void worker_pool::close() {
+  if (parts_) {
+    parts_->close();
+  }
+}
+
+}  // namespace spillway::workers

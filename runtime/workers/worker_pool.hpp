@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "runtime/recovery/checkpoint.hpp"
+
+namespace spillway::workers {
+
+/// A node's worker processes. It starts none, and no thread, unless a stage here is isolated.
+class worker_pool {
+ public:
+  /// Called from any thread.
+  struct listener {
+    std::function<void(const std::string& line)> notify;
+    /// The node cannot go on. It is `mendable` if starting again from the last commit may help.
+    std::function<void(std::string cause, bool mendable, std::vector<strike>)> fail;
+  };
+
+  /// Forks this process, so make it before any thread. `planned` must outlive it, and
+  /// `restored` may be null.
+  worker_pool(const plan& planned, int rank, const restore_point* restored, listener on);
+  worker_pool(const worker_pool&) = delete;
+  worker_pool& operator=(const worker_pool&) = delete;
+  ~worker_pool();
+
+  /// The plan, but its isolated stages make proxies, which must not outlive the pool.
+  [[nodiscard]] const plan& proxied_plan() const;
+  /// The listener's `fail` is not called after this returns.
+  void silence();
+  /// Ends every worker at once, which fails the steps that they are taking.
+  void close();
+
+  class parts;
+
+ private:
+  const plan& plan_;
+  std::unique_ptr<parts> parts_;
+};
+
+}  // namespace spillway::workers

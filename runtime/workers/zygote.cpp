@@ -1,0 +1,252 @@
+#include "runtime/workers/zygote.hpp"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "gpu/host/thread_tuning.hpp"
+#include "runtime/host/limits.hpp"
+
+namespace spillway::workers {
+namespace {
+namespace fs = std::filesystem;
+using namespace std::chrono_literals;
+
+void expect_no_other_thread() {
+  // A thread that has just been joined is listed for a moment longer.
+  const auto give_up = std::chrono::steady_clock::now() + 1s;
+  while (std::distance(fs::directory_iterator("/proc/self/task"), {}) > 1) {
+    if (std::chrono::steady_clock::now() > give_up) {
+      throw std::runtime_error(
+          "stages with `isolation` or `timeout` run in forks of this process, which is safe only "
+          "while it has a single thread. Start the run before other threads and before CUDA, or "
+          "remove those keys.");
+    }
+    std::this_thread::sleep_for(1ms);
+  }
+}
+
+void kill_children() {
+  std::error_code unreadable;
+  for (const fs::directory_entry& entry : fs::directory_iterator("/proc", unreadable)) {
+    const auto process =
+        static_cast<pid_t>(std::strtol(entry.path().filename().c_str(), nullptr, 10));
+    // Only a child can be waited for, and its number stays its own until it has been.
+    if (siginfo_t end{};
+        process > 0 && waitid(P_PID, process, &end, WEXITED | WNOHANG | WNOWAIT) == 0) {
+      ::kill(-process, SIGKILL);
+      ::kill(process, SIGKILL);
+    }
+  }
+}
+
+[[noreturn]] void end_own_group(int /*signal*/ = 0) {
+  ::kill(0, SIGKILL);
+  _exit(1);
+}
+
+/// The zygote's own side.
+class nursery {
+ public:
+  nursery(descriptor socket, pid_t node, const zygote::worker_body& body)
+      : link_(std::move(socket)), node_(node), body_(body) {
+    setpgid(0, 0);  // A session of its own would change how the kernel shares the cores.
+    gpu::name_thread("spillway-zygote");
+    std::signal(SIGRTMAX, SIG_DFL);
+    std::signal(SIGCHLD, SIG_DFL);
+    sigset_t watched{};
+    sigemptyset(&watched);
+    sigaddset(&watched, SIGCHLD);
+    sigprocmask(SIG_BLOCK, &watched, &former_mask_);
+    signals_ = descriptor(checked(signalfd(-1, &watched, SFD_CLOEXEC), "watch worker processes"));
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    prctl(PR_SET_PDEATHSIG, SIGCHLD);
+    const descriptor no_input(open("/dev/null", O_RDONLY | O_CLOEXEC));
+    dup2(no_input.get(), STDIN_FILENO);
+  }
+
+  /// Until the node has gone or has closed the channel.
+  void serve() {
+    while (getppid() == node_) {
+      std::array<pollfd, 2> news{{{link_.socket(), POLLIN}, {signals_.get(), POLLIN}}};
+      poll(news.data(), news.size(), -1);
+      if (signalfd_siginfo signal{};
+          news[1].revents != 0 && ::read(signals_.get(), &signal, sizeof signal) > 0) {
+        reap();
+      }
+      if (news[0].revents != 0) {
+        obey();
+      }
+    }
+  }
+
+ private:
+  struct child {
+    worker_id id = 0;
+    std::uint64_t oom_kills_before = 0;
+  };
+
+  void obey() {
+    attachments beside;
+    const json order = link_.receive(beside);
+    const worker_id id = order.at("worker");
+    if (order.contains("start")) {
+      start(id, order.at("start"), beside);
+      return;
+    }
+    for (const auto& [process, known] : children_) {
+      if (known.id == id) {
+        ::kill(process, SIGKILL);
+      }
+    }
+  }
+
+  void start(worker_id id, const json& purpose, attachments& beside) {
+    const pid_t own = getpid();
+    const std::uint64_t oom_kills = count_oom_kills();
+    const pid_t process = fork();
+    if (process == 0) {
+      become_worker(own, purpose, beside);
+    }
+    if (process < 0) {
+      const std::system_error cause(errno, std::generic_category(), "could not be started");
+      link_.send({{"worker", id}, {"ended", explain(cause)}});
+      return;
+    }
+    setpgid(process, process);
+    children_[process] = {id, oom_kills};
+  }
+
+  [[noreturn]] void become_worker(pid_t parent, const json& purpose, attachments& beside) noexcept {
+    setpgid(0, 0);
+    std::signal(SIGRTMAX, end_own_group);
+    prctl(PR_SET_PDEATHSIG, SIGRTMAX);
+    sigdelset(&former_mask_, SIGRTMAX);
+    sigprocmask(SIG_SETMASK, &former_mask_, nullptr);
+    if (getppid() != parent) {
+      end_own_group();
+    }
+    link_ = channel(descriptor());
+    signals_.close();
+    descriptor control = beside.take_file();
+    dup2(beside.take_file().get(), STDOUT_FILENO);
+    dup2(beside.take_file().get(), STDERR_FILENO);
+    body_(purpose, std::move(control));
+    _exit(0);
+  }
+
+  void reap() {
+    // Left as a zombie at first, so that no other group can take its number before it is killed.
+    for (siginfo_t end{};
+         waitid(P_ALL, 0, &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid != 0; end = {}) {
+      const auto known = children_.extract(end.si_pid);
+      if (known) {
+        ::kill(-end.si_pid, SIGKILL);
+      }
+      waitpid(end.si_pid, nullptr, 0);
+      if (known) {
+        link_.send({{"worker", known.mapped().id},
+                    {"ended", describe({end.si_code == CLD_EXITED, end.si_status},
+                                       known.mapped().oom_kills_before)}});
+      }
+    }
+  }
+
+  channel link_;
+  pid_t node_;
+  const zygote::worker_body& body_;
+  sigset_t former_mask_{};
+  descriptor signals_;
+  std::map<pid_t, child> children_;
+};
+
+[[noreturn]] void zygote_main(descriptor socket, pid_t node, const zygote::worker_body& body) {
+  std::optional<nursery> own;  // Its channel closes last, which tells the node that all have ended.
+  try {
+    own.emplace(std::move(socket), node, body).serve();
+  } catch (const std::exception& error) {
+    write_all(STDERR_FILENO, "cannot start worker processes: " + explain(error) + '\n');
+  } catch (const channel_broken&) {  // NOLINT(bugprone-empty-catch): the ordinary end.
+  }
+  // Each that ends may leave children, which then become this process's.
+  for (siginfo_t end{}; waitid(P_ALL, 0, &end, WEXITED | WNOHANG) == 0; end = {}) {
+    if (end.si_pid == 0) {
+      kill_children();
+      wait(nullptr);
+    }
+  }
+  _exit(0);
+}
+
+}  // namespace
+
+zygote::zygote(const worker_body& body) {
+  expect_no_other_thread();
+  auto [near, far] = channel::make_ends();
+  // Or workers would write what is buffered a second time.
+  std::cout.flush();
+  std::clog.flush();
+  std::fflush(nullptr);
+  const pid_t node = getpid();
+  pid_ = checked(fork(), "start worker processes");
+  if (pid_ == 0) {
+    near.close();
+    zygote_main(std::move(far), node, body);
+  }
+  link_ = std::make_unique<channel>(std::move(near));
+}
+
+zygote::~zygote() { close(); }
+
+void zygote::listen(end_listener ended, std::function<void()> gone) {
+  listener_ = std::thread([this, ended = std::move(ended), gone = std::move(gone)] {
+    gpu::name_thread("zygote");
+    try {
+      for (attachments none;;) {
+        const json news = link_->receive(none);
+        ended(news.at("worker"), news.at("ended"));
+      }
+    } catch (const channel_broken&) {
+      gone();
+    }
+  });
+}
+
+void zygote::order(const json& message, attachments&& beside) {
+  const std::scoped_lock lock(sending_);
+  try {
+    link_->send(message, std::move(beside));
+  } catch (const channel_broken&) {  // NOLINT(bugprone-empty-catch): the listener hears of it.
+  }
+}
+
+void zygote::start(worker_id id, const json& purpose, std::vector<int> descriptors) {
+  order({{"worker", id}, {"start", purpose}}, {.files_to_send = std::move(descriptors)});
+}
+
+void zygote::kill(worker_id id) { order({{"worker", id}}, {}); }
+
+void zygote::close() {
+  if (pid_ == 0) {
+    return;
+  }
+  shutdown(link_->socket(), SHUT_WR);
+  if (listener_.joinable()) {
+    listener_.join();
+  }
+  while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
+  }
+  pid_ = 0;
+}
+
+}  // namespace spillway::workers
