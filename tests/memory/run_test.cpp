@@ -266,7 +266,7 @@ TEST_P(memory_runs, a_tensor_passes_through_stages_at_one_address) {
 }
 
 TEST(batch_limit, probes_less_often_while_probes_fail_and_recovers_when_they_fit) {
-  batch_limit limit(16);
+  batch_limit limit(1, 16);
   const auto failures_in = [&](int steps, std::size_t fitting) {
     int failures = 0;
     for (int step = 0; step < steps; ++step) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "runtime/execution/step_errors.hpp"
 #include "tests/scheduling/virtual_cluster.hpp"
 
 namespace spillway::test {

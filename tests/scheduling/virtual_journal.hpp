@@ -1,9 +1,9 @@
 #pragma once
 
-#include <algorithm>
 #include <set>
 #include <string>
 
+#include "runtime/recovery/restore_point.hpp"
 #include "tests/scheduling/virtual_cluster.hpp"
 
 namespace spillway::test {
@@ -28,27 +28,7 @@ class virtual_journal {
  private:
   void record(const plan& planned, const commit& whole) {
     ++commits_;
-    point_.time = std::max(point_.time, whole.time);
-    while (point_.stages.size() < planned.stages.size()) {
-      point_.stages.push_back({point_.stages.size()});
-    }
-    for (const saved_stage& news : whole.stages) {
-      saved_stage& kept = point_.stages[news.stage];
-      kept.finished = news.finished;
-      kept.position = news.position;
-      for (const saved_instance& instance : news.instances) {
-        std::erase_if(kept.instances, [&](const auto& each) { return each.name == instance.name; });
-        if (!instance.is_gone()) {
-          kept.instances.push_back(instance);
-        }
-      }
-      for (const auto& [output, latest] : news.published) {
-        kept.published[output] = latest;
-      }
-    }
-    for (const auto& [output, version] : whole.versions) {
-      point_.versions[output] = std::max(point_.versions[output], version);
-    }
+    add_commit(point_, whole, planned.stages.size());
     for (const skipped_task& each : whole.skipped) {
       skipped_.insert(planned.stages[each.stage].name + " " + each.id);
     }

@@ -236,7 +236,7 @@ TEST_F(tester, files_goes_on_unless_the_names_that_it_has_given_have_changed) {
   const fs::path added = folder.write("d", "");
   test.restart();
   test.allow(1);
-  EXPECT_EQ(test.take().at(0).field("path"), added);
+  EXPECT_EQ(test.take().at(0).field("path"), added.string());
   folder.write("a", "");
   expect_failure([&] { test.restart(); }, "had read the first 3 of these files");
 }

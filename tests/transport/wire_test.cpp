@@ -207,6 +207,7 @@ TEST_F(wire, control_messages_keep_every_member) {
                                                               .energy_joules = 16.5,
                                                               .finished = true,
                                                               .at_rest = true,
+                                                              .under_way = true,
                                                               .messages_sent = 12,
                                                               .messages_received = 13,
                                                               .waits = {"room", ""}},
@@ -215,7 +216,7 @@ TEST_F(wire, control_messages_keep_every_member) {
   using ::testing::FieldsAre;
   EXPECT_TRUE(got.last);
   EXPECT_THAT(got.progress,
-              FieldsAre(_, never, 11s, 16.5, true, true, 12, 13, ElementsAre("room", "")));
+              FieldsAre(_, never, 11s, 16.5, true, true, true, 12, 13, ElementsAre("room", "")));
   EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 17, 5, 6, 7ns, 8ns, 15ns, 9ns,
                                                    FieldsAre(ElementsAre(0, 10))));
 }

@@ -1,0 +1,35 @@
+#include "runtime/recovery/restore_point.hpp"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+
+namespace spillway {
+
+void add_commit(restore_point& point, const commit& whole, std::size_t stages) {
+  point.time = std::max(point.time, whole.time);
+  while (point.stages.size() < stages) {
+    point.stages.push_back({point.stages.size()});
+  }
+  for (const saved_stage& news : whole.stages) {
+    saved_stage& kept = point.stages[news.stage];
+    kept.finished = news.finished;
+    kept.position = news.position;
+    std::set<std::string_view> replaced;
+    for (const saved_instance& instance : news.instances) {
+      replaced.insert(instance.name);
+    }
+    std::erase_if(kept.instances,
+                  [&](const saved_instance& each) { return replaced.contains(each.name); });
+    std::ranges::remove_copy_if(news.instances, std::back_inserter(kept.instances),
+                                &saved_instance::is_gone);
+    for (const auto& [output, latest] : news.published) {
+      kept.published[output] = latest;
+    }
+  }
+  for (const auto& [output, version] : whole.versions) {
+    point.versions[output] = std::max(point.versions[output], version);
+  }
+}
+
+}  // namespace spillway
