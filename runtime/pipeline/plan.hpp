@@ -161,7 +161,8 @@ struct planned_stage {
   [[nodiscard]] bool has_unsaved_state() const {
     const bool is_heard = outputs.size() > 1 || !outputs.front().consumers.empty();
     return !kind.is_stateful && kind.may_remember &&
-           (key || kind.has_timers || (kind.may_emit_at_finish && is_heard));
+           (key || ordered || kind.has_timers || kind.traits.writes_files ||
+            (kind.may_emit_at_finish && is_heard));
   }
   [[nodiscard]] bool runs_on(int rank) const {
     for (const int host : hosts) {

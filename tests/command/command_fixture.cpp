@@ -38,9 +38,11 @@ bool command_fixture::under_way() const {
 
 pid_t command_fixture::pid_in(const std::string& name) const {
   std::string text;
-  return eventually([&] { return (text = read_file(out / name)).ends_with('\n'); })
-             ? std::stoi(text)
-             : 0;
+  if (!eventually([&] { return (text = read_file(out / name)).ends_with('\n'); })) {
+    // To kill(), a made-up 0 would mean the test's own process group.
+    throw std::runtime_error("no process wrote " + name);
+  }
+  return std::stoi(text);
 }
 
 void command_fixture::expect_every_index_once(std::size_t count) const {

@@ -25,7 +25,7 @@ class command_fixture : public ::testing::Test {
   [[nodiscard]] std::vector<json> results() const { return read_json_lines(out / "results.jsonl"); }
   /// Waits for the sink's first line.
   [[nodiscard]] bool under_way() const;
-  /// Waits for the file, in the run folder. 0 if it does not come.
+  /// Waits for the file, in the run folder, and throws if it does not come.
   [[nodiscard]] pid_t pid_in(const std::string& name) const;
   /// The sink has each index below `count` once, and nothing else.
   void expect_every_index_once(std::size_t count) const;
