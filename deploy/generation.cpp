@@ -215,7 +215,7 @@ void generation::enforce_limits() {
 }
 
 std::string generation::blame(const member& node, const std::string& how) const {
-  return fmt::format("node {} {}. Its log is {}", node.rank(), how,
+  return fmt::format("node {} {}{} Its log is {}", node.rank(), how, how.ends_with('.') ? "" : ".",
                      run_.folder().log_file(node.rank()).string());
 }
 

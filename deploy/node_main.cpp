@@ -86,7 +86,8 @@ class hosted_node {
                                 .notice =
                                     [&channel](const std::string& line) {
                                       channel.send(control_kind::notice, line);
-                                    }});
+                                    },
+                                .has_forked = [&] { show_life(channel, settings.node_timeout); }});
   }
 
   void run() {
@@ -145,7 +146,6 @@ void node_main(const plan& planned, const node_settings& settings, const run_fol
   std::optional<hosted_node> hosted;
   try {
     gpu::pin_thread(pthread_self(), settings.cores);  // Later threads inherit this.
-    show_life(channel, settings.node_timeout);
     hosted.emplace(planned, settings, channel).run();
     leave(0);
   } catch (const std::exception& error) {

@@ -115,6 +115,8 @@ node_actors::cast::cast(const plan& planned_run, const node_settings& own, engin
   if (settings.rank == 0) {
     leader = spawn([this](auto* self) { return coordinate(self); });
   }
+  // CAF's logger would stay alive with this thread, and another could never destroy the system.
+  CAF_SET_LOGGER_SYS(nullptr);
 }
 
 node_actors::cast::~cast() {

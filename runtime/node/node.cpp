@@ -24,6 +24,7 @@ struct node::parts {
   parts& operator=(const parts&) = delete;
   ~parts();
 
+  [[nodiscard]] std::unique_ptr<transport::messenger> open_messenger() const;
   engine::listener engine_listener();
   heartbeats::outside heartbeat_links();
   void notify(const std::string& line);
@@ -39,6 +40,7 @@ struct node::parts {
   spdlog::logger log;
   std::promise<json> report;
   std::optional<setback> met;
+  std::atomic<std::uint64_t> messages_sent = 0;
   /// It forks, so it comes before all that start threads.
   workers::worker_pool pool;
   std::unique_ptr<transport::messenger> messenger;
@@ -62,12 +64,7 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
             .fail = [this](
                         const std::string& cause, bool mendable,
                         const std::vector<strike>& strikes) { fail({cause, mendable, strikes}); }}),
-      messenger(planned.nodes() > 1
-                    ? std::make_unique<transport::messenger>(
-                          settings.rank, transport::credentials{.run_id = settings.run_id,
-                                                                .token = settings.token,
-                                                                .terms = wire_terms(planned)})
-                    : nullptr),
+      messenger(open_messenger()),
       codec(planned, messenger && messenger->reads_gpu_memory()),
       pulse(settings.rank, planned.nodes(), settings.node_timeout, heartbeat_links()),
       work(pool.proxied_plan(), settings, engine_listener()),
@@ -99,6 +96,19 @@ node::parts::~parts() {
   }
 }
 
+std::unique_ptr<transport::messenger> node::parts::open_messenger() const {
+  if (observer.has_forked) {
+    observer.has_forked();
+  }
+  if (run_plan.nodes() == 1) {
+    return nullptr;
+  }
+  return std::make_unique<transport::messenger>(
+      settings.rank,
+      transport::credentials{
+          .run_id = settings.run_id, .token = settings.token, .terms = wire_terms(run_plan)});
+}
+
 engine::listener node::parts::engine_listener() {
   return {.send = [this](int peer, flow_message message) { actors.send(peer, std::move(message)); },
           .became_active = [this] { actors.engine_became_active(); },
@@ -118,7 +128,11 @@ engine::listener node::parts::engine_listener() {
 
 heartbeats::outside node::parts::heartbeat_links() {
   return {
-      .send = [this](int peer, heartbeat beat) { messenger->send(peer, codec.encode(beat)); },
+      .send =
+          [this](int peer, heartbeat beat) {
+            ++messages_sent;
+            messenger->send(peer, codec.encode(beat));
+          },
       .fell_silent =
           [this](int peer) {
             actors.link_failed(
@@ -151,6 +165,7 @@ void node::parts::open_journal() {
 }
 
 void node::parts::send(int peer, transport::message outgoing) {
+  ++messages_sent;
   pulse.about_to_send(peer, outgoing);
   messenger->send(peer, std::move(outgoing));
 }
@@ -220,6 +235,9 @@ json node::wait() {
   }
   parts_->log.info("the run has ended{}",
                    report.contains("error") ? ": " + report["error"].get<std::string>() : "");
+  if (parts_->messenger) {
+    parts_->log.info("messages sent: {}", parts_->messages_sent.load());
+  }
   if (report.contains("error") || parts_->met) {
     parts_->pool.close();  // Or a step that hangs there would be waited for.
   }

@@ -44,6 +44,8 @@ struct node_observer {
   std::function<void(const json& report)> progress;
   /// A line for the user. It is already in the node's log.
   std::function<void(const std::string& line)> notice;
+  /// Early in the constructor, once the node has no more need to be the process's only thread.
+  std::function<void()> has_forked = {};
 };
 
 /// One process's part in a run: its lanes, actors and links.

@@ -41,10 +41,9 @@ const std::string& choose(const std::vector<std::string>& names, std::string_vie
   const auto found =
       wanted.empty() && names.size() == 1 ? names.begin() : std::ranges::find(names, wanted);
   if (found == names.end()) {
-    throw std::invalid_argument(
-        names.empty()
-            ? fmt::format("the stage has no {}", what)
-            : fmt::format(R"(name the {}, which is "{}")", what, fmt::join(names, R"(" or ")")));
+    throw std::invalid_argument(names.empty() ? fmt::format("the stage has no {}", what)
+                                              : fmt::format(R"(name the {}, which is "{}")", what,
+                                                            fmt::join(names, R"(" or ")")));
   }
   return *found;
 }

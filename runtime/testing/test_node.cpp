@@ -11,7 +11,7 @@
 namespace spillway {
 namespace {
 
-constexpr std::size_t most_stints_at_one_moment = 5'000'000;
+constexpr std::size_t most_steps_at_one_moment = 5'000'000;
 
 }  // namespace
 
@@ -37,7 +37,7 @@ std::size_t test_node::settle() {
 
 // The stand-ins go first, so the stage finds all that was sent, and its queues empty.
 std::size_t test_node::settle(call_filter may_make) {
-  for (std::size_t stints = 0; stints < most_stints_at_one_moment; ++stints) {
+  for (std::size_t stints = 0, steps = 0; steps < most_steps_at_one_moment; ++stints) {
     for (actor_notice& notice : notices_->take()) {
       flow_.hear(std::move(notice), now());
     }
@@ -52,11 +52,12 @@ std::size_t test_node::settle(call_filter may_make) {
     if (!moved) {
       return stints;
     }
+    steps += std::max<std::size_t>(work_.outcome.steps, 1);
   }
   throw run_error(fmt::format(
       R"(stage "{}" never comes to rest: it has taken {} steps while no time passed. To stop a )"
       "source part of the way, call `allow`.",
-      stages_.planned.stages[stages_.tested].name, most_stints_at_one_moment));
+      stages_.planned.stages[stages_.tested].name, most_steps_at_one_moment));
 }
 
 bool test_node::take_stint(stage_id id, call_filter may_make) {
@@ -69,6 +70,9 @@ bool test_node::take_stint(stage_id id, call_filter may_make) {
     return false;
   }
   flow_.begin(id, *next, now(), work_);
+  if (id == stages_.tested && stages_.emitted < around_.allowed) {
+    work_.room_tasks = std::min(work_.room_tasks, around_.allowed - stages_.emitted);
+  }
   runners_[id].execute(work_, *this);
   flow_.settle(work_, {}, now());
   return true;

@@ -95,6 +95,8 @@ void supervisor::cast::handle(const caf::down_msg& down) {
 supervisor::supervisor() : cast_(std::make_unique<cast>()) {
   cast_->monitor = cast_->system.spawn(
       [own = cast_.get()](caf::event_based_actor* self) { return own->supervise(self); });
+  // CAF's logger would stay alive with this thread, and another could never destroy the system.
+  CAF_SET_LOGGER_SYS(nullptr);
 }
 
 supervisor::~supervisor() {

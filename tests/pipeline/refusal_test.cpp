@@ -72,7 +72,6 @@ TEST_F(refusals, a_misspelling_suggests_the_nearest_name) {
 
 TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
   constexpr const char* cause = "is not available in this version";
-  expect_key_refused({{"isolation = 'process'", cause}, {"timeout = '1s'", cause}});
   expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
   EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}"),
               AllOf(StartsWith("p.toml:1: "), HasSubstr(cause)));

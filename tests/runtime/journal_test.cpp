@@ -113,7 +113,8 @@ TEST_F(journal_file, keeps_every_part_of_an_instance) {
   EXPECT_EQ(read[0].state->fields(), fields);
   const tensor& elements = read[0].state->tensor("turned");
   EXPECT_THAT(elements.shape(), ElementsAre(1000, 900));
-  EXPECT_TRUE(std::ranges::equal(elements.values<std::int32_t>(), turned.values<std::int32_t>()));
+  const tensor in_rows = turned.contiguous();
+  EXPECT_TRUE(std::ranges::equal(elements.values<std::int32_t>(), in_rows.values<std::int32_t>()));
   EXPECT_THAT(read[0].timers, ElementsAre(Pair("close", 5s)));
   EXPECT_FALSE(read[1].state);
   const task& held = read[1].waiting.at(1);

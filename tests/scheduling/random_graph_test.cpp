@@ -133,7 +133,7 @@ TEST(random_graphs, give_every_result_once_through_crashes_delays_and_partitions
     SCOPED_TRACE("seed " + std::to_string(seed));
     random_graph graph(seed, false);
     std::mt19937_64 random(seed);
-    const auto some_time = [&] { return 1ms * (random() % 1200); };
+    const auto some_time = [&] { return 1ms * (random() % (random() % 2 == 0 ? 1200 : 60)); };
     virtual_journal journal;
     for (std::uint64_t crashes = 1 + random() % 4; crashes > 0; --crashes) {
       const auto cluster = journal.start(graph.planned(), random());
@@ -142,7 +142,7 @@ TEST(random_graphs, give_every_result_once_through_crashes_delays_and_partitions
       cluster->cut_link(static_cast<int>(random() % nodes), static_cast<int>(random() % nodes),
                         cluster->now() + some_time());
       cluster->run(cluster->now() + some_time());
-      if (random() % 4 == 0) {
+      if (random() % 2 == 0) {
         cluster->drain();
         cluster->run(cluster->now() + some_time());
       }

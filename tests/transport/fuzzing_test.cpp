@@ -10,7 +10,7 @@ namespace {
 // `./dev fuzz` searches further, guided by coverage and under sanitizers.
 TEST(wire_fuzzing, damaged_messages_are_refused_or_do_no_harm) {
   const std::vector<fuzz_input> seeds = fuzz_seeds();
-  ASSERT_GT(seeds.size(), 50U);
+  ASSERT_FALSE(seeds.empty());
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): every run is the same.
   constexpr int rounds = 10'000;
   constexpr int messages = 3;

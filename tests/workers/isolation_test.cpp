@@ -282,7 +282,7 @@ TEST_F(isolation, a_batch_that_does_not_fit_is_halved) {
     };
     return stages.add("work", work)
         .from(source)
-        .batch(8, 8)
+        .batch(2, 8)
         .retries(0)
         .instances(1)
         .memory(2 * mebibyte)

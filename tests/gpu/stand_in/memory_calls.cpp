@@ -33,6 +33,9 @@ pages map(std::size_t size, int protection, int file = -1) {
 struct last_use {
   std::uint64_t read = 0;
   std::uint64_t write = 0;
+  std::uint64_t download = 0;
+  /// Another stream has written during that download.
+  std::shared_ptr<bool> is_torn;
 };
 
 struct allocation {
@@ -42,8 +45,25 @@ struct allocation {
       const std::uint64_t conflict = writes ? std::max(use.read, use.write) : use.write;
       require(shared || other == stream || conflict <= other->completed,
               "another stream touches a buffer only after its work has finished");
+      if (writes && !shared && other != stream && use.download > other->completed) {
+        *use.is_torn = true;
+      }
     }
     (writes ? uses[stream].write : uses[stream].read) = stream->submitted + 1;
+  }
+
+  /// A download may race with a write, as when a model is wanted while it is being moved out. What
+  /// it brings is then rubbish, and the answer turns true.
+  std::shared_ptr<bool> begin_download(cudaStream_t stream) {
+    last_use& own = uses[stream];
+    if (own.download <= stream->completed) {
+      own.is_torn = std::make_shared<bool>();
+    }
+    own.download = stream->submitted + 1;
+    for (const auto& [other, use] : uses) {
+      *own.is_torn |= !shared && other != stream && use.write > other->completed;
+    }
+    return own.is_torn;
   }
 
   /// Null for pinned host memory.
@@ -121,14 +141,23 @@ cudaError_t copy(const char* name, void* to, const void* from, std::size_t size,
             "a copy stays within device memory or pinned memory that is allocated");
     require(allowed(host, *target, *source), "a copy's ends are where the call says they are");
     target->touch(&usable(stream), true);
-    source->touch(stream, false);
+    std::shared_ptr<bool> is_torn;
+    if (target->device == nullptr) {
+      is_torn = source->begin_download(stream);
+    } else {
+      source->touch(stream, false);
+    }
     const auto bytes_at = [](const allocation& within, const void* address) {
       const auto offset = static_cast<const std::byte*>(address) - within.addresses.get();
       return pages(within.bytes, within.bytes.get() + offset);
     };
     stream->submit(std::chrono::microseconds(10),
-                   [into = bytes_at(*target, to), out_of = bytes_at(*source, from), size] {
-                     std::memcpy(into.get(), out_of.get(), size);
+                   [into = bytes_at(*target, to), out_of = bytes_at(*source, from), size, is_torn] {
+                     if (is_torn && *is_torn) {
+                       std::memset(into.get(), 0x5a, size);
+                     } else {
+                       std::memcpy(into.get(), out_of.get(), size);
+                     }
                    });
     host.tallies["largest copy"] = std::max<long>(host.tallies["largest copy"], size);
     return cudaSuccess;
@@ -218,6 +247,10 @@ cudaError_t cudaFreeAsync(void* address, cudaStream_t stream) {
     allocation freed = remove(address);
     if (host.sticky == cudaSuccess) {
       freed.touch(&usable(stream), true);
+      for (const auto& [other, use] : freed.uses) {
+        require(other == stream || use.download <= other->completed,
+                "a buffer is freed only after other streams have downloaded it");
+      }
     }
     --freed.pool->allocations;
     refund(host, freed);
