@@ -4,6 +4,9 @@ if(SPILLWAY_SANITIZERS)
   add_compile_options(
     "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${SPILLWAY_SANITIZERS};-fno-sanitize-recover=all>")
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  if(SPILLWAY_SANITIZERS MATCHES address)
+    add_compile_definitions(SPILLWAY_CHECKS_ADDRESSES)
+  endif()
   # Modules are linked with no symbol left undefined, so they need the runtime as a library.
   add_link_options(-fsanitize=${SPILLWAY_SANITIZERS} -shared-libsan)
   execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=lib/linux

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gpu/host/shared_block.hpp"
+#include "gpu/host/small_blocks.hpp"
 
 namespace spillway::gpu {
 namespace {
@@ -83,7 +84,8 @@ const block_source_scope::block_source*& block_source_scope::current() {
 buffer allocate_host(std::size_t size) {
   if (size < mapped_from) {
     const std::size_t units = size / sizeof(std::max_align_t) + 1;
-    const auto block = std::make_shared_for_overwrite<std::max_align_t[]>(units);
+    const auto block = std::allocate_shared_for_overwrite<std::max_align_t[]>(
+        block_allocator<std::max_align_t>(), units);
     return {{block, reinterpret_cast<std::byte*>(block.get())}, size};
   }
   if (const auto* const source = block_source_scope::current()) {

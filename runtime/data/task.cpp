@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <stdexcept>
 
+#include "gpu/host/small_blocks.hpp"
 #include "runtime/data/lineage.hpp"
 
 namespace spillway {
@@ -15,7 +17,7 @@ namespace detail {
 using named_tensor = std::pair<std::string, tensor>;
 
 struct task_content {
-  std::vector<named_tensor> tensors;
+  std::vector<named_tensor, gpu::block_allocator<named_tensor>> tensors;
   /// Null when there are none. Shared with the tasks derived from this one.
   std::shared_ptr<json> fields;
 };
@@ -26,9 +28,9 @@ namespace {
 template <class T>
 T& unshare(std::shared_ptr<T>& shared) {
   if (!shared) {
-    shared = std::make_shared<T>();
+    shared = gpu::make_small<T>();
   } else if (shared.use_count() > 1) {
-    shared = std::make_shared<T>(*shared);
+    shared = gpu::make_small<T>(*shared);
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   return *shared;
@@ -57,13 +59,16 @@ std::size_t weight_of(const json& value, int depth = 0) {
 void append_id(const lineage& link, std::string& id) {
   if (!link.spelt_id.empty()) {
     id += link.spelt_id;
-    return;
+  } else {
+    if (link.parent) {
+      append_id(*link.parent, id);
+      id += '.';
+    }
+    id.append(*link.sender).append(1, '.').append(std::to_string(link.ordinal));
   }
-  if (link.parent) {
-    append_id(*link.parent, id);
-    id += '.';
+  if (link.since != nullptr) {
+    id += link.since->spelt;
   }
-  id.append(*link.sender).append(1, '.').append(std::to_string(link.ordinal));
 }
 
 [[noreturn]] void throw_missing(std::string_view what, std::string_view name,
@@ -81,6 +86,25 @@ const std::string* lasting_name(std::string_view name) {
   static auto* const names = new std::set<std::string>;
   const std::scoped_lock lock(mutex);
   return &*names->emplace(name).first;
+}
+
+const trail* lasting_trail(const trail* before, const std::string* stage) {
+  static std::mutex mutex;
+  static auto* const trails = new std::map<std::pair<const trail*, const std::string*>, trail>;
+  trail longer{(before != nullptr ? before->spelt : "") + '.' + *stage + ".0", stage};
+  const std::scoped_lock lock(mutex);
+  return &trails->try_emplace({before, stage}, std::move(longer)).first->second;
+}
+
+// The counts of owners lie just before what they own.
+void task_access::prefetch(const task& of) {
+  constexpr std::uintptr_t counts_bytes = 16;
+  const auto content = reinterpret_cast<std::uintptr_t>(of.content_.get());
+  const auto link = reinterpret_cast<std::uintptr_t>(of.lineage_.get());
+  for (const std::uintptr_t address :
+       {content - counts_bytes, link - counts_bytes, link + 32, link + sizeof(lineage) - 1}) {
+    __builtin_prefetch(reinterpret_cast<void*>(address), 1);  // NOLINT(performance-no-int-to-ptr)
+  }
 }
 
 batch task_access::ancestry_of(const batch& tasks) {
@@ -124,7 +148,7 @@ task::task(json fields) {
         "a task's fields are a JSON object, but this is of type {}", fields.type_name()));
   }
   if (!fields.empty()) {
-    own_content().fields = std::make_shared<json>(std::move(fields));
+    own_content().fields = gpu::make_small<json>(std::move(fields));
   }
 }
 
@@ -139,7 +163,7 @@ std::string task::id() const {
 std::uint64_t task::index() const { return lineage_ ? lineage_->index : 0; }
 
 std::string_view task::sender() const {
-  return lineage_ ? std::string_view(*lineage_->sender) : std::string_view();
+  return lineage_ ? std::string_view(*lineage_->last_sender()) : std::string_view();
 }
 
 const json& task::fields() const {
@@ -171,7 +195,8 @@ task& task::remove_field(const std::string& name) {
 }
 
 std::span<const detail::named_tensor> task::tensors() const {
-  return content_ ? content_->tensors : std::span<const detail::named_tensor>();
+  return content_ ? std::span<const detail::named_tensor>(content_->tensors)
+                  : std::span<const detail::named_tensor>();
 }
 
 bool task::has_tensor(std::string_view name) const {

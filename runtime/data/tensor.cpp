@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "gpu/host/shared_block.hpp"
+#include "gpu/host/small_blocks.hpp"
 #include "runtime/data/device_tensor.hpp"
 #include "runtime/data/tensor_body.hpp"
 #include "runtime/memory/storage.hpp"
@@ -121,7 +122,7 @@ tensor host_copy(const tensor_body& source) {
 }
 
 tensor tensor_access::from_body(tensor_body body) {
-  return tensor(std::make_shared<const tensor_body>(std::move(body)));
+  return tensor(gpu::make_small<tensor_body>(std::move(body)));
 }
 
 gpu::buffer tensor_access::packed(const tensor& of) {
@@ -147,7 +148,7 @@ using detail::tensor_body;
 tensor::tensor() : tensor(dtype::uint8, {0}) {}
 
 tensor::tensor(dtype type, const std::vector<std::int64_t>& shape)
-    : body_(std::make_shared<const tensor_body>(detail::allocate(type, shape))) {
+    : body_(gpu::make_small<tensor_body>(detail::allocate(type, shape))) {
   std::memset(body_->data.get(), 0, size_bytes());
 }
 

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
+#include "gpu/host/small_blocks.hpp"
 #include "runtime/data/mix.hpp"
 
 namespace spillway {
@@ -168,8 +170,47 @@ void output_router::share_out(input_record& from, stage_id consumer, parcel& to)
   }
 }
 
-void output_router::begin_lineage(detail::lineage& link, const origin& from, input_record& own,
+// What a step does to most tasks, so it is spared an allocation. False if it cannot be.
+bool output_router::extend_lineage(task& item, const task& input) {
+  // Trails are never freed, and a graph of many forks has very many.
+  constexpr std::size_t most_trails = 16;
+  const auto& link = task_access::lineage_of(input);
+  const bool is_inherited = task_access::lineage_of(item) == link;
+  if (link.use_count() != (is_inherited ? 2 : 1)) {
+    return false;
+  }
+  // Orders the write to come after the reads of whoever last let go.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  auto known = std::ranges::find(trails_, link->since, [](const auto& each) { return each.first; });
+  if (known == trails_.end()) {
+    if (trails_.size() == most_trails) {
+      return false;
+    }
+    known = trails_.emplace(known, link->since, detail::lasting_trail(link->since, name_));
+  }
+  const_cast<detail::lineage&>(*link).since = known->second;
+  if (!is_inherited) {
+    task_access::set_lineage(item, link);
+  }
+  return true;
+}
+
+void output_router::add_to_lineage(task& item, const task& input, std::uint64_t ordinal) const {
+  const auto& parent = task_access::lineage_of(input);
+  task_access::set_lineage(item,
+                           gpu::make_small<detail::lineage>(detail::lineage{.parent = parent,
+                                                                            .sender = name_,
+                                                                            .ordinal = ordinal,
+                                                                            .index = parent->index,
+                                                                            .due = parent->due}));
+}
+
+void output_router::begin_lineage(task& item, const origin& from, input_record& own,
                                   stint_results& results) {
+  auto made = gpu::make_small<detail::lineage>();
+  detail::lineage& link = *made;
+  task_access::set_lineage(item, std::move(made));
+  link.sender = name_;
   const std::uint64_t number = own_outputs_++;
   own.epoch = from.epoch;
   own.outputs = 1;
@@ -196,31 +237,33 @@ std::size_t output_router::route(std::size_t output, task item, const origin& fr
     ++own_outputs_;
     return 0;
   }
-  auto link = std::make_shared<detail::lineage>();
-  link->sender = name_;
   input_record own;
   input_record* parent = &own;
+  std::optional<std::size_t> known_bytes;
   if (from.inputs.size() == 0) {
-    begin_lineage(*link, from, own, results);
+    begin_lineage(item, from, own, results);
   } else {
     const std::size_t position = adopt(item, from.inputs, results);
+    const task& input = from.inputs.tasks[position];
     input_record& record = from.inputs.records[position];
-    link->ordinal = record.outputs++;
-    if (link->ordinal < record.outputs_sent) {
+    const std::uint64_t ordinal = record.outputs++;
+    if (ordinal < record.outputs_sent) {
       return 0;
     }
-    link->parent = task_access::lineage_of(from.inputs.tasks[position]);
-    link->index = link->parent->index;
-    link->due = link->parent->due;
+    if (!from.is_only_output || ordinal > 0 || !extend_lineage(item, input)) {
+      add_to_lineage(item, input, ordinal);
+    }
+    if (from.leaders.empty() && task_access::share_content(item, input)) {
+      known_bytes = record.bytes;
+    }
     parent = stage_.gather ? from.inputs.records.data() : &record;
   }
-  task_access::set_lineage(item, std::move(link));
   if (!from.leaders.empty()) {
     stamp(item, from.leaders);
   }
 
   const planned_output& planned = stage_.outputs[output];
-  const std::size_t bytes = task_access::weight_bytes(item);
+  const std::size_t bytes = known_bytes ? *known_bytes : task_access::weight_bytes(item);
   ++results.emitted;
   if (!planned.followers.empty()) {
     results.publications.emplace_back(output, item);

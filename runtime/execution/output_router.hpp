@@ -37,6 +37,8 @@ class output_router {
     std::uint64_t epoch;
     std::span<const versioned_task> leaders;
     run_time now;
+    /// The call has ended, and made no other output.
+    bool is_only_output = false;
   };
   /// Returns the output's size in bytes.
   std::size_t route(std::size_t output, task item, const origin& from, stint_results& results);
@@ -47,8 +49,9 @@ class output_router {
   static void merge_group(std::span<parcel> parts, stint_results& results);
   void open_groups(std::vector<group_mark>& marks);
   std::size_t adopt(task& item, const step_inputs& inputs, stint_results& results) const;
-  void begin_lineage(detail::lineage& link, const origin& from, input_record& own,
-                     stint_results& results);
+  void begin_lineage(task& item, const origin& from, input_record& own, stint_results& results);
+  bool extend_lineage(task& item, const task& input);
+  void add_to_lineage(task& item, const task& input, std::uint64_t ordinal) const;
   void stamp(task& item, std::span<const versioned_task> leaders) const;
   void share_out(input_record& from, stage_id consumer, parcel& to);
   std::uint64_t random();
@@ -63,6 +66,8 @@ class output_router {
   std::string generation_name_;
   std::string instance_name_;
   std::uint64_t random_state_;
+  /// Trails that inputs have come with, each beside what it becomes here.
+  std::vector<std::pair<const detail::trail*, const detail::trail*>> trails_;
 
   /// Outputs that descend from no input. For a source, this is its position.
   std::uint64_t own_outputs_ = 0;

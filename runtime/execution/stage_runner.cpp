@@ -194,6 +194,9 @@ bool stage_runner::open_inputs(stint& work, const stint::turn& turn) {
   router_.open(std::span(work.inputs).subspan(work.inputs_taken, count),
                open_frame(call::step, work).inputs, work.results);
   work.inputs_taken += count;
+  if (const std::size_t ahead = work.inputs_taken + 2; ahead < work.inputs.size()) {
+    detail::task_access::prefetch(work.inputs[ahead].item);
+  }
   if (!planned_.gather && count > batch_limit_.tasks()) {
     keep_first(batch_limit_.tasks());
   }
@@ -343,9 +346,13 @@ void stage_runner::emit(std::string_view output_name, task output) {
     throw std::invalid_argument(fmt::format(
         R"(it emitted on "{}", which its traits do not list as an output)", output_name));
   }
-  for (const auto& [name, value] : output.tensors()) {
-    if (storage* const stored = detail::tensor_access::body_of(value).stored) {
-      stored->mark_emitted();
+  // An input that is passed on as it came has been marked by its sender.
+  if (const batch& inputs = actor_->frame_->inputs.tasks;
+      inputs.empty() || !detail::task_access::share_content(output, inputs.front())) {
+    for (const auto& [name, value] : output.tensors()) {
+      if (storage* const stored = detail::tensor_access::body_of(value).stored) {
+        stored->mark_emitted();
+      }
     }
   }
   emitted_.emplace_back(found - planned_.outputs.begin(), std::move(output));
@@ -357,9 +364,13 @@ std::size_t stage_runner::hand_over(stint& work) {
   stint_results& results = work.results;
   const std::size_t completed_before = results.latencies.size();
   const output_router::origin from{
-      frame.inputs, call_name(frame.call), planned_.kind.is_stateful ? work.epoch : frame.epoch,
+      frame.inputs,
+      call_name(frame.call),
+      planned_.kind.is_stateful ? work.epoch : frame.epoch,
       frame.call == call::start ? std::span<const versioned_task>() : frame.leaders,
-      work.outcome.ended};
+      work.outcome.ended,
+      emitted_.size() == 1 && frame.made && !frame.is_suspended() && frame.deferral == 0 &&
+          !skipped_for_};
   std::size_t bytes = 0;
   for (auto& [output, item] : emitted_) {
     bytes += router_.route(output, std::move(item), from, results);

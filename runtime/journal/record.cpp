@@ -58,7 +58,7 @@ task read_task(json& described, const byte_source& take) {
   if (described.size() > 2) {
     const json& origin = described.at(2);
     task_access::set_lineage(
-        saved, std::make_shared<const detail::lineage>(
+        saved, std::make_shared<detail::lineage>(
                    detail::lineage{.sender = detail::lasting_name(origin.at(1).get<std::string>()),
                                    .spelt_id = origin.at(0),
                                    .index = origin.at(2),

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "gpu/host/shared_block.hpp"
 #include "runtime/execution/gpu_fault_watch.hpp"
 #include "runtime/execution/notice_box.hpp"
 #include "runtime/execution/stage_runner.hpp"
@@ -37,6 +38,8 @@ class engine {
     /// A sticky error has ended all GPU work in this process. Not under the lock.
     std::function<void(const std::string& cause, const std::vector<strike>&)> lost_gpus;
     transport::switchboard::sender send_piece;
+    /// Where a stage's steps get large tensors. Null for the usual place. Not under the lock.
+    std::function<const gpu::block_source_scope::block_source*(stage_id)> memory_for;
   };
 
   /// `planned` and `settings` must outlive it.

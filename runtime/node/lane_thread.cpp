@@ -141,6 +141,7 @@ void lane_thread::execute() {
     loop->help();
     inside_loop = false;
   } else {
+    const gpu::block_source_scope memory(engine_.on_.memory_for(work.stage));
     engine_.runner_for(work).execute(work, *this);
   }
   work.outcome.busy = gpu::thread_cpu_time() - before + twin_.take_cpu_time();

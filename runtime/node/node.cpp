@@ -123,7 +123,8 @@ engine::listener node::parts::engine_listener() {
                 outgoing.lends = piece.lends;
                 outgoing.fills = piece.fills;
                 send(peer, std::move(outgoing));
-              }};
+              },
+          .memory_for = [this](stage_id stage) { return pool.memory_for(stage); }};
 }
 
 heartbeats::outside node::parts::heartbeat_links() {

@@ -32,6 +32,7 @@ class lender::charge {
 json lender::open(loan made, attachments& beside) {
   json described;
   if (const auto shared = gpu::block_of<shared_memory::block>(made.elements.data)) {
+    shared->frozen = true;
     beside.files_to_send.push_back(shared->held->file.get());
     described["mapped_bytes"] = made.elements.size;
   } else if (made.elements.data) {

@@ -93,7 +93,6 @@ std::shared_ptr<std::byte> shared_memory::allocate(std::size_t size) {
   }
   ++in_use_;
   const auto made = std::make_shared<block>();
-  made->frozen = true;
   made->home = shared_from_this();
   made->held = std::move(found);
   return {made->held->memory.first(), gpu::block_owner{made}};

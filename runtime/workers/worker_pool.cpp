@@ -28,6 +28,26 @@ std::string where_in(const worker::remains& left) {
   return tasks == 1 ? "on task " + first : fmt::format("on {} tasks from {} on", tasks, first);
 }
 
+/// By stage: whether it runs in the node, and its outputs can come to a worker there.
+std::vector<bool> find_feeders(const plan& planned, int rank) {
+  std::vector<bool> feeds(planned.stages.size());
+  const auto is_worker = [&](stage_id id) {
+    return planned.stages[id].isolated && planned.stages[id].runs_on(rank);
+  };
+  // Stages come after those that they take tasks from.
+  for (stage_id id = planned.stages.size(); id-- > 0;) {
+    const planned_stage& stage = planned.stages[id];
+    feeds[id] = !stage.isolated && stage.runs_on(rank) &&
+                std::ranges::any_of(stage.outputs, [&](const planned_output& output) {
+                  return std::ranges::any_of(output.followers, is_worker) ||
+                         std::ranges::any_of(output.consumers, [&](stage_id next) {
+                           return feeds[next] || is_worker(next);
+                         });
+                });
+  }
+  return feeds;
+}
+
 }  // namespace
 
 class worker_pool::parts {
@@ -38,6 +58,9 @@ class worker_pool::parts {
   ~parts() { close(); }
 
   [[nodiscard]] const plan& proxied_plan() const { return proxied_; }
+  [[nodiscard]] const gpu::block_source_scope::block_source* memory_for(stage_id stage) const {
+    return feeds_workers_[stage] ? &allocate_ : nullptr;
+  }
   void silence();
   void close();
 
@@ -55,6 +78,10 @@ class worker_pool::parts {
   const int rank_;
   listener on_;
   std::shared_ptr<shared_memory> memory_;
+  gpu::block_source_scope::block_source allocate_ = [this](std::size_t size) {
+    return memory_->allocate(size);
+  };
+  std::vector<bool> feeds_workers_;
   std::atomic<std::uint64_t> last_number_ = 0;
   std::vector<std::unique_ptr<stage_workers>> teams_;
   std::mutex reporting_;
@@ -111,7 +138,8 @@ worker_pool::parts::parts(const plan& planned, int rank, const restore_point* re
       proxied_(planned),
       rank_(rank),
       on_(std::move(on)),
-      memory_(std::make_shared<shared_memory>(on_.notify)) {
+      memory_(std::make_shared<shared_memory>(on_.notify)),
+      feeds_workers_(find_feeders(planned, rank)) {
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     if (planned.stages[stage].isolated) {
       stage_workers* const team =
@@ -214,6 +242,10 @@ worker_pool::worker_pool(const plan& planned, int rank, const restore_point* res
 worker_pool::~worker_pool() = default;
 
 const plan& worker_pool::proxied_plan() const { return parts_ ? parts_->proxied_plan() : plan_; }
+
+const gpu::block_source_scope::block_source* worker_pool::memory_for(stage_id stage) const {
+  return parts_ ? parts_->memory_for(stage) : nullptr;
+}
 
 void worker_pool::silence() {
   if (parts_) {

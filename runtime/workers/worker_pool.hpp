@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "gpu/host/shared_block.hpp"
 #include "runtime/recovery/checkpoint.hpp"
 
 namespace spillway::workers {
@@ -27,6 +28,9 @@ class worker_pool {
 
   /// The plan, but its isolated stages make proxies, which must not outlive the pool.
   [[nodiscard]] const plan& proxied_plan() const;
+  /// Where a stage should get its large tensors, so that a worker needs no copy of them. Null if
+  /// no worker here can get its outputs.
+  [[nodiscard]] const gpu::block_source_scope::block_source* memory_for(stage_id stage) const;
   /// The listener's `fail` is not called after this returns.
   void silence();
   /// Ends every worker at once, which fails the steps that they are taking.

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <set>
 #include <spillway/spillway.hpp>
 #include <thread>
 
@@ -76,6 +77,28 @@ struct total {
   [[nodiscard]] task save() const { return task().set_field("sum", sum); }
   void restore(const task& state) { sum = state.field("sum"); }
 };
+
+TEST_F(live_node, a_task_that_is_kept_or_forked_keeps_its_id_while_its_outputs_go_on) {
+  std::vector<task> kept;
+  std::multiset<std::string> ends;
+  const auto first = stages.add("first", "pass").from(numbers(1));
+  const auto keep =
+      stages.add("keep", [&](const task& input) { return kept.emplace_back(input); }).from(first);
+  const auto left = stages.add("left", "pass").from(keep);
+  const auto right = stages.add("right", [](const task&) { return task(); }).from(keep);
+  const auto last = stages.add("last", "pass").from(left).from(right);
+  stages
+      .add("note",
+           [&](const task& input) {
+             ends.insert(input.id() + " by " + std::string(input.sender()));
+           })
+      .from(last);
+  run_on(1);
+  EXPECT_EQ(kept.at(0).id(), "numbers.0.first.0");
+  EXPECT_EQ(kept.at(0).sender(), "first");
+  EXPECT_THAT(ends, ElementsAre("numbers.0.first.0.keep.0.left.0.last.0 by last",
+                                "numbers.0.first.0.keep.0.right.0.last.0 by last"));
+}
 
 TEST_F(live_node, a_stateful_stage_sees_every_task_once_and_emits_as_it_finishes) {
   std::vector<int> sums;

@@ -238,6 +238,29 @@ struct trainer {
   void restore(const task& state) { weights = state.tensor("weights"); }
 };
 
+TEST_F(isolation, a_large_tensor_from_the_node_is_never_copied_on_its_way_to_a_worker) {
+  const auto outputs = outputs_of(3, [&](pipeline& stages, const stage_ref& source) {
+    const auto make = [](task input) {
+      tensor made(dtype::uint8, {mebibyte});
+      input.set_field("made_in", segment_of(made));
+      made.mutable_bytes().back() = std::byte(7);
+      return input.set_tensor("made", made);
+    };
+    const auto look = [](task input) {
+      return input.set_field("seen_in", segment_of(input.tensor("made")))
+          .set_field("last", input.tensor("made").bytes().back());
+    };
+    const auto between = stages.add("between", "pass").from(stages.add("make", make).from(source));
+    return stages.add("look", look).from(between).isolation(where);
+  });
+  ASSERT_EQ(outputs.size(), 3U);
+  for (const task& output : outputs) {
+    EXPECT_NE(output.field("made_in"), 0);
+    EXPECT_EQ(output.field("seen_in"), output.field("made_in"));
+    EXPECT_EQ(output.field("last"), 7);
+  }
+}
+
 TEST_F(isolation, a_tensor_that_is_kept_and_changed_leaves_what_was_emitted_alone) {
   const auto outputs = outputs_of(10, [&](pipeline& stages, const stage_ref& source) {
     return stages.add<trainer>("train").from(source).isolation(where);
