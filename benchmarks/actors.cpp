@@ -59,20 +59,16 @@ keyed_cost add_up_rows(std::size_t rows) {
   return {number(run.report()["seconds"]), run.peak_mebibytes()};
 }
 
-std::vector<figure> keys() {
+figures keys(const settings& /*chosen*/) {
   const keyed_cost few = add_up_rows(1'000'000);
   const keyed_cost many = add_up_rows(10'000'000);
   return {{"seconds for a million rows over 100,000 keys", few.seconds},
           {"MiB of the larger node", few.mebibytes},
-          {.what = "time of ten million, over that",
-           .value = many.seconds / few.seconds,
-           .at_most = 11},
-          {.what = "memory of ten million, over that",
-           .value = many.mebibytes / few.mebibytes,
-           .at_most = 1.1}};
+          at_most("time of ten million, over that", many.seconds / few.seconds, 11),
+          at_most("memory of ten million, over that", many.mebibytes / few.mebibytes, 1.1)};
 }
 
-std::vector<figure> order() {
+figures order(const settings& /*chosen*/) {
   const json unordered = report_of("order", {"--nodes", "2"});
   pipeline_run run(pipeline_file("order"),
                    {"--nodes", "2", "--set", "stages.results.ordered=true"});
@@ -85,17 +81,16 @@ std::vector<figure> order() {
            number(unordered["seconds"]) / number(run.report()["seconds"]), 0.9}};
 }
 
-std::vector<figure> waiting() {
+figures waiting(const settings& /*chosen*/) {
   const json report = report_of("waiting");
   require(report["stages"]["ask"]["completed"] == 1000, "not every task was answered");
   const double seconds = number(report["seconds"]);
-  return {
-      {.what = "seconds for 1,000 waits of 100 ms, 200 at once", .value = seconds, .at_most = 1},
-      {"the busy stage's part of the machine",
-       number(report["stages"]["busy"]["busy_seconds"]) / (2 * seconds), 0.9}};
+  return {at_most("seconds for 1,000 waits of 100 ms, 200 at once", seconds, 1),
+          {"the busy stage's part of the machine",
+           number(report["stages"]["busy"]["busy_seconds"]) / (2 * seconds), 0.9}};
 }
 
-std::vector<figure> live() {
+figures live(const settings& /*chosen*/) {
   struct outcome {
     double mebibytes;
     double p99;
@@ -115,10 +110,8 @@ std::vector<figure> live() {
   const outcome lasting = run_for(10);
   return {{"part dropped, at three times the rate", lasting.dropped},
           {"p99 in ms over 10 s", lasting.p99},
-          {.what = "the same over that of 2 s", .value = lasting.p99 / brief.p99, .at_most = 1.5},
-          {.what = "memory in 10 s over that in 2 s",
-           .value = lasting.mebibytes / brief.mebibytes,
-           .at_most = 1.1}};
+          at_most("the same over that of 2 s", lasting.p99 / brief.p99, 1.5),
+          at_most("memory in 10 s over that in 2 s", lasting.mebibytes / brief.mebibytes, 1.1)};
 }
 
 }  // namespace

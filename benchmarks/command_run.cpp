@@ -1,6 +1,7 @@
 #include "benchmarks/command_run.hpp"
 
 #include <fmt/format.h>
+#include <sys/resource.h>
 
 #include <nlohmann/json.hpp>
 
@@ -10,7 +11,12 @@ namespace spillway::bench {
 namespace {
 namespace fs = std::filesystem;
 
-words command_line(const fs::path& file, const words& flags, std::vector<int> cores) {
+words joined(words first, const words& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+words confined_to(std::vector<int> cores) {
   const std::vector<int> available = gpu::host_device().partitions;
   if (available.size() < 2) {
     throw std::runtime_error("the benchmarks need two cores");
@@ -18,18 +24,33 @@ words command_line(const fs::path& file, const words& flags, std::vector<int> co
   for (int& core : cores) {
     core = available[core];
   }
-  words line{"/usr/bin/env",
-             "CUDA_VISIBLE_DEVICES=",
-             "taskset",
-             "--cpu-list",
-             fmt::to_string(fmt::join(cores, ",")),
-             test::spillway_program(),
-             "run",
-             file,
-             "--out",
-             "run"};
-  line.insert(line.end(), flags.begin(), flags.end());
-  return line;
+  return {"/usr/bin/env", "CUDA_VISIBLE_DEVICES=", "taskset", "--cpu-list",
+          fmt::to_string(fmt::join(cores, ","))};
+}
+
+double cpu_seconds_of_children() {
+  rusage usage{};
+  getrusage(RUSAGE_CHILDREN, &usage);
+  return static_cast<double>(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) +
+         1e-6 * static_cast<double>(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec);
+}
+
+// Ray would report its usage, and ask for a cloud's metadata. The namespace of processes sees to it
+// that none outlives the script and disturbs the next measurement.
+words peer_line(const settings& chosen, const std::string& peer) {
+  return {"RAY_USAGE_STATS_ENABLED=0",
+          "unshare",
+          "--map-root-user",
+          "--net",
+          "--pid",
+          "--kill-child",
+          "--mount-proc",
+          "sh",
+          "-ec",
+          R"(ip link set lo up; "$@")",
+          "sh",
+          chosen.peers,
+          test::source_dir() / "benchmarks/peers" / (peer + "_peer.py")};
 }
 
 }  // namespace
@@ -38,24 +59,62 @@ fs::path pipeline_file(const std::string& name) {
   return test::source_dir() / "benchmarks/pipelines" / (name + ".toml");
 }
 
-pipeline_run::pipeline_run(const fs::path& file, const words& flags, const std::vector<int>& cores)
-    : command_(command_line(file, flags, cores), scratch_.path()) {}
+words setting(const words& keys, words flags) {
+  for (const std::string& key : keys) {
+    flags.insert(flags.end(), {"--set", "stages." + key});
+  }
+  return flags;
+}
 
-fs::path pipeline_run::finish() {
+measured_command::measured_command(const words& line, const std::vector<int>& cores)
+    : command_(joined(confined_to(cores), line), scratch_.path()) {}
+
+const test::command_result& measured_command::result() {
   if (!result_) {
+    const double before = cpu_seconds_of_children();
     result_ = command_.wait();
+    seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - began_).count();
+    cpu_seconds_ = cpu_seconds_of_children() - before;
   }
   if (result_->status != 0) {
     throw std::runtime_error(result_->err);
   }
-  return scratch_.path() / "run";
+  return *result_;
+}
+
+double measured_command::seconds() {
+  result();
+  return seconds_;
+}
+
+double measured_command::cpu_seconds() {
+  result();
+  return cpu_seconds_;
+}
+
+double measured_command::peak_mebibytes() {
+  return static_cast<double>(result().peak_resident_bytes) / (1 << 20);
+}
+
+pipeline_run::pipeline_run(const fs::path& file, const words& flags, const std::vector<int>& cores)
+    : measured_command(joined({test::spillway_program(), "run", file, "--out", "run"}, flags),
+                       cores) {}
+
+fs::path pipeline_run::finish() {
+  result();
+  return folder() / "run";
 }
 
 json pipeline_run::report() { return test::read_json(finish() / "report.json"); }
 
-double pipeline_run::peak_mebibytes() {
-  finish();
-  return static_cast<double>(result_->peak_resident_bytes) / (1 << 20);
+peer_run::peer_run(const settings& chosen, const std::string& peer, const words& arguments)
+    : measured_command(joined(joined({"env"}, peer_line(chosen, peer)), arguments)) {
+  result();
+}
+
+double peer_run::operator[](const std::string& figure) {
+  const std::string& printed = result().out;
+  return json::parse(printed.substr(printed.rfind('{'))).at(figure);
 }
 
 json report_of(const std::string& name, const words& flags) {
@@ -63,5 +122,13 @@ json report_of(const std::string& name, const words& flags) {
 }
 
 double number(const json& value) { return value.get<double>(); }
+
+double rate_of(const json& report, const std::string& stage) {
+  return number(report.at("stages").at(stage).at("completed")) / number(report.at("seconds"));
+}
+
+double latency_ms(const json& report, const std::string& stage, const char* quantile) {
+  return report.at("stages").at(stage).at("latency_ms").at(quantile);
+}
 
 }  // namespace spillway::bench

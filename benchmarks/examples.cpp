@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <chrono>
+
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/benchmark.hpp"
@@ -11,19 +11,13 @@
 namespace spillway::bench {
 namespace {
 
-using clock = std::chrono::steady_clock;
 using upscale::picture;
-
-double seconds_since(clock::time_point start) {
-  return std::chrono::duration<double>(clock::now() - start).count();
-}
 
 struct filming {
   filming(const std::string& file, const words& flags = {}) {
-    const auto start = clock::now();
     pipeline_run run(test::source_dir() / "examples/frames" / file, flags);
     const auto folder = run.finish();
-    seconds = seconds_since(start);
+    seconds = run.seconds();
     report = run.report();
     movie = test::read_movie(folder / "movie.png");
   }
@@ -33,7 +27,7 @@ struct filming {
   std::vector<picture> movie;
 };
 
-std::vector<figure> frames() {
+figures frames(const settings& /*chosen*/) {
   const filming upscaled("pipeline.toml");
   const filming full("plain.toml");
   const filming half("plain.toml", {"--set", "stages.trace.with.half_size=true"});
@@ -55,7 +49,7 @@ std::vector<figure> frames() {
   const json& written = upscaled.report["stages"]["movie"];
   return {{"speed over tracing at full size", full.seconds / upscaled.seconds, 2},
           {"seconds", upscaled.seconds},
-          {.what = "frames out of place", .value = misplaced, .at_most = 0},
+          at_most("frames out of place", misplaced, 0),
           {"bicubic's PSNR in dB", bicubic_db},
           {"dB above bicubic: the mean", mean_gain},
           {"dB above bicubic: the first frame", gains.front()},
@@ -64,30 +58,23 @@ std::vector<figure> frames() {
           {"frames past their deadline", number(written["late"])}};
 }
 
-std::vector<figure> rollouts() {
+figures rollouts(const settings& /*chosen*/) {
   double fewest_steps = std::numeric_limits<double>::infinity();
   double most_seconds = 0;
   double most_updates = 0;
   for (int seed = 1; seed <= 20; ++seed) {
     const int nodes = 1 + seed % 2;
     const test::scratch_folder folder;
-    const auto start = clock::now();
-    const test::command_result ended =
-        test::running_command({test::binary_dir() / "bin/rollouts", "--out", "run", "--nodes",
-                               std::to_string(nodes), "--cores", std::to_string(2 / nodes), "--set",
-                               "stages.learner.with.seed=" + std::to_string(seed)},
-                              folder.path())
-            .wait();
-    most_seconds = std::max(most_seconds, seconds_since(start));
-    if (ended.status != 0) {
-      throw std::runtime_error(ended.err);
-    }
+    measured_command run({test::binary_dir() / "bin/rollouts", "--out", folder.path() / "run",
+                          "--nodes", std::to_string(nodes), "--set",
+                          "stages.learner.with.seed=" + std::to_string(seed)});
+    most_seconds = std::max(most_seconds, run.seconds());
     const json result = test::read_json_lines(folder.path() / "run/result.jsonl").at(0);
     fewest_steps = std::min(fewest_steps, number(result["mean_steps"]));
     most_updates = std::max(most_updates, number(result["updates"]));
   }
   return {{"mean steps balanced, the worst of 20 seeds", fewest_steps, 475},
-          {.what = "seconds, the slowest", .value = most_seconds, .at_most = 60},
+          at_most("seconds, the slowest", most_seconds, 60),
           {"updates, the most", most_updates}};
 }
 

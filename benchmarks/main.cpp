@@ -1,77 +1,97 @@
 #include <fmt/format.h>
 
+#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 
 #include "benchmarks/benchmark.hpp"
+#include "benchmarks/results.hpp"
 
 namespace spillway::bench {
 namespace {
 
-constexpr int repeats = 3;
+struct request {
+  settings chosen;
+  std::vector<std::string> names;
+  int repeats = 0;
+  std::filesystem::path out = "bench";
+};
 
-/// Prints the median and range of each figure. False if a median is out of bounds.
-bool run(const benchmark& chosen) {
-  std::vector<std::vector<figure>> rounds(repeats);
-  std::ranges::generate(rounds, chosen.measure);
-  bool met = true;
-  for (std::size_t number = 0; number < rounds.front().size(); ++number) {
-    std::vector<double> values(repeats);
-    std::ranges::transform(rounds, values.begin(),
-                           [&](auto& round) { return round[number].value; });
-    std::ranges::sort(values);
-    const figure& kind = rounds.front()[number];
-    const double median = values[repeats / 2];
-    const bool within = median >= kind.at_least && median <= kind.at_most;
-    std::string bound;
-    if (std::isfinite(kind.at_least)) {
-      bound = fmt::format("at least {:g}", kind.at_least);
-    } else if (std::isfinite(kind.at_most)) {
-      bound = fmt::format("at most {:g}", kind.at_most);
-    }
-    fmt::print("{:<10} {:<46} {:>9.4g}  ({:.4g} to {:.4g})  {}{}\n", chosen.name, kind.what, median,
-               values.front(), values.back(), bound, within ? "" : ": MISSED");
-    met = met && within;
-  }
-  std::fflush(stdout);
-  return met;
-}
-
-int run_all(const std::vector<std::string>& names) {
+std::vector<benchmark> all_benchmarks() {
   std::vector<benchmark> all;
-  add_pipeline_benchmarks(all);
+  add_speed_benchmarks(all);
+  add_sharing_benchmarks(all);
+  add_scaling_benchmarks(all);
+  add_width_benchmarks(all);
   add_recovery_benchmarks(all);
+  add_actor_benchmarks(all);
 #ifdef SPILLWAY_HAS_EXAMPLES
   add_example_benchmarks(all);
+  add_gpu_benchmarks(all);
 #endif
-  add_actor_benchmarks(all);
+  return all;
+}
 
-  std::vector<std::string> known(all.size());
-  std::ranges::transform(all, known.begin(), &benchmark::name);
-  for (const std::string& name : names) {
-    if (std::ranges::count(known, name) == 0) {
-      fmt::print(stderr, "there is no benchmark \"{}\", only: {}\n", name, fmt::join(known, " "));
-      return 2;
-    }
-  }
+std::vector<row> measure(const benchmark& each, const request& wanted) {
+  const int repeats = wanted.repeats > 0 ? wanted.repeats : wanted.chosen.effort(3, 1);
+  std::vector<figures> rounds(each.is_repeated ? repeats : 1);
+  std::ranges::generate(rounds, [&] { return each.measure(wanted.chosen); });
+  return summarize(each.name, rounds);
+}
+
+/// False if a benchmark fails, or a median is out of bounds.
+bool run(const std::vector<benchmark>& all, const request& wanted) {
   bool met = true;
+  std::vector<row> rows;
   for (const benchmark& each : all) {
-    if (names.empty() || std::ranges::count(names, each.name) > 0) {
-      met = run(each) && met;
+    if (wanted.names.empty() ? wanted.chosen.quick && !each.in_quick_mode
+                             : std::ranges::count(wanted.names, each.name) == 0) {
+      continue;
     }
+    try {
+      for (row& measured : measure(each, wanted)) {
+        fmt::print("{}", table_line(measured));
+        met = met && measured.is_within_bounds();
+        rows.push_back(std::move(measured));
+      }
+    } catch (const skipped& reason) {
+      fmt::print("{} is skipped: {}\n", each.name, reason.what());
+    } catch (const std::exception& error) {
+      fmt::print("{} FAILED: {}\n", each.name, error.what());
+      met = false;
+    }
+    std::fflush(stdout);
+    write_results(rows, wanted.chosen, wanted.out);
   }
-  return met ? 0 : 1;
+  fmt::print("The table, the charts and results.json are in {}\n", wanted.out.string());
+  return met;
 }
 
 }  // namespace
 }  // namespace spillway::bench
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
+  using namespace spillway::bench;
+  const std::vector<benchmark> all = all_benchmarks();
+  std::vector<std::string> known(all.size());
+  std::ranges::transform(all, known.begin(), &benchmark::name);
+  request wanted;
+  CLI::App call("Measures Spillway beside its peers and the machine's limits.", "./dev bench");
+  call.add_option("NAME", wanted.names, "Run only these")->check(CLI::IsMember(known));
+  call.add_flag("--quick", wanted.chosen.quick, "The main ones, briefly and without peers");
+  call.add_flag("--no-peers")->description("Leave out Ray and Dask");
+  call.add_option("--repeats", wanted.repeats, "Default: 3, or 1 if quick")
+      ->check(CLI::PositiveNumber.description(""));
+  call.add_option("--out", wanted.out, "The results' folder")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  call.add_option("--peers", wanted.chosen.peers, "A Python that has Ray and Dask")->group("");
   try {
-    return spillway::bench::run_all({argv + 1, argv + argc});
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "a benchmark failed: {}\n", error.what());
-    return 1;
+    call.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return call.exit(error) == 0 ? 0 : 2;
   }
+  return run(all, wanted) ? 0 : 1;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "bench: {}\n", error.what());
+  return 1;
 }

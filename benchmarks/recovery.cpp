@@ -1,10 +1,11 @@
-#include <chrono>
+
 #include <csignal>
 #include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/benchmark.hpp"
 #include "benchmarks/command_run.hpp"
+#include "benchmarks/limits/side_process.hpp"
 #include "runtime/journal/journal.hpp"
 #include "runtime/pipeline/planner.hpp"
 
@@ -12,12 +13,6 @@
 namespace spillway::bench {
 namespace {
 namespace fs = std::filesystem;
-
-double seconds_of(const std::function<void()>& action) {
-  const auto began = std::chrono::steady_clock::now();
-  action();
-  return to_seconds(std::chrono::steady_clock::now() - began);
-}
 
 /// Of the whole command, so that the last commit counts. Drift cancels, as the order is A B B A.
 figure cost_of_commits(const std::string& what, const std::string& pipeline, const words& flags) {
@@ -28,8 +23,7 @@ figure cost_of_commits(const std::string& what, const std::string& pipeline, con
   const double without = seconds_of(run) + seconds_of(run);
   unsetenv(switch_off);
   with += seconds_of(run);
-  return {
-      .what = "time with commits over without: " + what, .value = with / without, .at_most = 1.1};
+  return at_most("time with commits over without: " + what, with / without, 1.1);
 }
 
 double seconds_to_commit_keys(int keys) {
@@ -44,13 +38,13 @@ double seconds_to_commit_keys(int keys) {
   return seconds_of([&] { file.record(epoch); });
 }
 
-std::vector<figure> journal_cost() {
+figures journal_cost(const settings& /*chosen*/) {
   return {cost_of_commits("ledger", "spilling", {"--nodes", "2"}),
           cost_of_commits("chain", "overhead", {}),
           {"seconds to commit 100,000 small instances", seconds_to_commit_keys(100'000)}};
 }
 
-std::vector<figure> recovery() {
+figures recovery(const settings& /*chosen*/) {
   const test::scratch_folder folder;
   const fs::path out = folder.path() / "run";
   test::running_command command({"/usr/bin/env", "CUDA_VISIBLE_DEVICES=", test::spillway_program(),
@@ -72,9 +66,8 @@ std::vector<figure> recovery() {
   if (const test::command_result result = command.wait(); result.status != 0) {
     throw std::runtime_error(result.err);
   }
-  return {
-      {.what = "seconds from a kill until the output is longer", .value = to_flow, .at_most = 2},
-      {"of which until the old nodes have gone", to_restart}};
+  return {at_most("seconds from a kill until the output is longer", to_flow, 2),
+          {"of which until the old nodes have gone", to_restart}};
 }
 
 }  // namespace
