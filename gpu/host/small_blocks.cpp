@@ -98,7 +98,7 @@ void give_back_block(void* block, std::size_t size) noexcept {
   if (size <= largest_kept && !thread_is_ending) {
     std::unique_ptr<tray>& own = trays[steps_in(size)];
     if (own && own->count == own->blocks.size()) {
-      shelves[steps_in(size)].put(std::move(own));
+      shelves[steps_in(size)].put(std::exchange(own, nullptr));
     }
     if (!own) {
       own.reset(new (std::nothrow) tray);

@@ -101,7 +101,10 @@ void coordinator::watch_for_slowness() {
   if (std::exchange(tasks_done_, done) != done ||
       std::ranges::none_of(progress_, &node_progress::under_way)) {
     without_progress_ = {};
-  } else if ((without_progress_ += update_interval) >= patience_) {
+    return;
+  }
+  without_progress_ += update_interval;
+  if (without_progress_ >= patience_) {
     patience_ *= 2;
     notice_ =
         fmt::format("nothing has completed for {:g} s: {}", to_seconds(without_progress_), waits());

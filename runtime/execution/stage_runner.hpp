@@ -57,6 +57,7 @@ class stage_runner {
 
   // stage_runner_failures.cpp
   void try_step(stint::ending& outcome);
+  bool try_once(bool repeatable, stint::ending& outcome);
   void abandon_try();
   void keep_first(std::size_t kept);
   [[nodiscard]] bool can_halve() const;

@@ -24,50 +24,53 @@ void stage_runner::try_step(stint::ending& outcome) {
   if (gpu_fault_watch* const watch = planned_.isolated ? nullptr : lane_->gpu_steps()) {
     on_gpu_.emplace(*watch, id_, frame.inputs.tasks, is_struck() && !planned_.replicated);
   }
-  for (;;) {
-    try {
-      step();
-      return;
-    } catch (const crowded_out&) {
-      if (!repeatable) {
-        throw;
-      }
-      outcome.retried += frame.inputs.size();
-      abandon_try();
-      memory_->give_way();
-    } catch (const out_of_memory& error) {
-      if (!repeatable || !can_halve()) {
-        answer_failure(error.what(), false, outcome);
-        return;
-      }
-      outcome.retried += frame.inputs.size();
-      abandon_try();
+  while (!try_once(repeatable, outcome)) {
+  }
+}
+
+// False if the step is to be made again at once.
+bool stage_runner::try_once(bool repeatable, stint::ending& outcome) {
+  const call_frame& frame = *actor_->frame_;
+  const auto drop_try = [&] {
+    outcome.retried += frame.inputs.size();
+    abandon_try();
+  };
+  try {
+    step();
+  } catch (const crowded_out&) {
+    if (!repeatable) {
+      throw;
+    }
+    drop_try();
+    memory_->give_way();
+    return false;
+  } catch (const out_of_memory& error) {
+    if (repeatable && can_halve()) {
+      drop_try();
       batch_limit_.overflowed(frame.inputs.size());
       keep_first(batch_limit_.tasks());
-    } catch (const instance_lost&) {
-      throw;
-    } catch (const failure_in_company&) {
-      if (frame.call != stage_call::step) {
-        throw;
-      }
-      outcome.retried += frame.inputs.size();
-      abandon_try();
-      postpone_as_suspect();
-      return;
-    } catch (const gpu::device_error& error) {
-      if (error.sticky) {
-        throw;
-      }
-      answer_failure(error.what(), true, outcome);
-      return;
-    } catch (const std::exception& error) {
-      answer_failure(explain(error), true, outcome);
-      return;
-    } catch (...) {
-      answer_failure("it threw something that is not a std::exception", true, outcome);
-      return;
+      return false;
     }
+    answer_failure(error.what(), false, outcome);
+  } catch (const instance_lost&) {
+    throw;
+  } catch (const failure_in_company&) {
+    if (frame.call != stage_call::step) {
+      throw;
+    }
+    drop_try();
+    postpone_as_suspect();
+  } catch (const gpu::device_error& error) {
+    if (error.sticky) {
+      throw;
+    }
+    answer_failure(error.what(), true, outcome);
+  } catch (const std::exception& error) {
+    answer_failure(explain(error), true, outcome);
+  } catch (...) {
+    answer_failure("it threw something that is not a std::exception", true, outcome);
   }
+  return true;
 }
 
 void stage_runner::abandon_try() {

@@ -63,6 +63,12 @@ bool instance_pool::all_finished() const {
                              [](const instance& each) { return each.at == phase::finished; });
 }
 
+void instance_pool::mark_changed() {
+  for (instance& each : instances_) {
+    each.changed = true;
+  }
+}
+
 void instance_pool::begin(const stint& work) {
   if (work.begins_with == stint::call::start) {
     instances_.emplace_back();

@@ -74,6 +74,8 @@ class instance_pool {
   /// As the last stint's outcome gave it.
   [[nodiscard]] std::optional<std::size_t> batch_limit() const { return batch_limit_; }
 
+  /// Every instance is to be saved again.
+  void mark_changed();
   /// A `start` is for the instance numbered `size()`.
   void begin(const stint& work);
   /// The instance's cell is up to date.

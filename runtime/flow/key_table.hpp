@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <string_view>
 #include <unordered_map>
@@ -45,12 +46,12 @@ class key_table {
     if (of.mail.size() >= stage_->batch_least) {
       return;
     }
-    for (auto letter = of.mail.rbegin(); letter != of.mail.rend(); ++letter) {
-      if (letter->from != task_queue::staying) {
-        excused(*letter);
-        count(*letter, -1);
-        letter->from = task_queue::staying;
-        count(*letter, +1);
+    for (task_queue::entry& letter : std::views::reverse(of.mail)) {
+      if (letter.from != task_queue::staying) {
+        excused(letter);
+        count(letter, -1);
+        letter.from = task_queue::staying;
+        count(letter, +1);
       }
     }
   }

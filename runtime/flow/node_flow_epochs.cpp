@@ -47,9 +47,7 @@ bool has_unsaved(const stage_flow& stage) {
 
 void mark_changed(stage_flow& stage) {
   for (instance_pool& pool : stage.instances) {
-    for (std::size_t number = 0; number < pool.size(); ++number) {
-      pool[number].changed = true;
-    }
+    pool.mark_changed();
   }
 }
 

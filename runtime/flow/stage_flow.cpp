@@ -57,21 +57,8 @@ stage_flow::stage_flow(const plan& whole, stage_id id, int rank, const restore_p
   if (planned.ordered && sorts) {
     order.emplace(id, first_fronts(whole, id, restored));
   }
-  if (const saved_stage* saved = saved_for(restored, id)) {
-    position = saved->position;
-    for (const auto& [output, latest] : saved->published) {
-      published[output] = latest;
-      versions_saved[output] = latest.version;
-    }
-  }
-  for (std::size_t output = 0; restored != nullptr && output < published.size(); ++output) {
-    if (const auto used = restored->versions.find({id, output}); used != restored->versions.end()) {
-      versions_used[output] = used->second;
-      if (std::uint64_t& version = published[output].version;
-          version > 0 && version < used->second) {
-        version = used->second + 1;
-      }
-    }
+  if (restored != nullptr) {
+    restore(id, *restored);
   }
   if (has_ended(restored, id)) {
     return;
@@ -95,6 +82,25 @@ stage_flow::stage_flow(const plan& whole, stage_id id, int rank, const restore_p
   }
   if (hands && hosted) {
     dealer.emplace(planned, id);
+  }
+}
+
+void stage_flow::restore(stage_id id, const restore_point& restored) {
+  if (const saved_stage* saved = saved_for(&restored, id)) {
+    position = saved->position;
+    for (const auto& [output, latest] : saved->published) {
+      published[output] = latest;
+      versions_saved[output] = latest.version;
+    }
+  }
+  for (std::size_t output = 0; output < published.size(); ++output) {
+    if (const auto used = restored.versions.find({id, output}); used != restored.versions.end()) {
+      versions_used[output] = used->second;
+      if (std::uint64_t& version = published[output].version;
+          version > 0 && version < used->second) {
+        version = used->second + 1;
+      }
+    }
   }
 }
 

@@ -117,6 +117,9 @@ struct stage_flow {
   bool finished = false;
 
   bool awaits_exchange = false;
+
+ private:
+  void restore(stage_id id, const restore_point& restored);
 };
 
 }  // namespace spillway

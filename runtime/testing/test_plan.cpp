@@ -148,7 +148,7 @@ test_plan::test_plan(const pipeline& stages, std::string_view stage) {
   for (const std::string& output : output_names) {
     const std::string sink = fmt::format("the test's sink {}", outputs.size());
     tables.set(sink, setting::table(where))
-        .set("from", {output.empty() ? name : name + '.' + output, where});
+        .set("from", {output.empty() ? name : fmt::format("{}.{}", name, output), where});
     detail::stage_type type =
         detail::stage_type_of_function([this, &kept = outputs[output]](const task& result) {
           kept.push_back(result);

@@ -17,7 +17,7 @@ namespace spillway::workers {
 namespace {
 using detail::generator_access;
 
-const batch no_inputs;
+const batch empty_batch;
 
 /// A user's object, and its generators that are under way.
 class hosted_instance {
@@ -29,13 +29,13 @@ class hosted_instance {
     for (const json& number : request.value("abandoned", json::array())) {
       works_.erase(number.get<std::uint64_t>());
     }
-    context_.begin_call(request, no_inputs);
+    context_.begin_call(request, empty_batch);
     const std::string kind = request.at("is");
     if (kind == "start") {
       stage_ = commons_.stage.make();
       stage_->start(context_);
     } else if (kind == "save") {
-      return {{"state", borrower::describe(stage_->save(context_), beside, no_inputs)}};
+      return {{"state", borrower::describe(stage_->save(context_), beside, empty_batch)}};
     } else if (kind == "restore") {
       stage_->restore(commons_.node.loans().accept_task(request.at("state"), received), context_);
     } else {

@@ -197,6 +197,7 @@ void worker_pool::parts::mourn(const stage_workers& team, worker::remains left) 
 void worker_pool::parts::report_lost_state(const stage_workers& team, const worker::remains& left) {
   const std::string cause = "its worker process " + left.how;
   std::vector<suspect_step> suspects;
+  suspects.reserve(left.steps.size() + 1);
   for (const auto& ids : left.steps) {
     suspects.push_back({team.stage, ids});
   }

@@ -33,7 +33,7 @@ stage_ref add_events(pipeline& stages) {
       .from(source);
 }
 
-struct tally {
+struct key_count {
   std::uint64_t sum = 0;
   std::uint64_t next = 0;
 
@@ -63,7 +63,7 @@ TEST(live_keys, see_their_tasks_in_order_and_lose_none_to_timers_or_retiring) {
            [&](const task& part) {
              totals[part.field("user")] += part.field("sum").get<std::uint64_t>();
            })
-      .from(stages.add<tally>("tally").from(add_events(stages)).key("user").ordered())
+      .from(stages.add<key_count>("tally").from(add_events(stages)).key("user").ordered())
       .instances(1);
   run(stages, {.out = folder.path() / "out"});
   std::map<std::uint64_t, std::uint64_t> expected;

@@ -7,6 +7,7 @@
 #include "runtime/pipeline/seating.hpp"
 #include "tests/pipeline/planning.hpp"
 #include "tests/scheduling/model_stages.hpp"
+#include "tests/scheduling/seeds.hpp"
 
 // Steps that take several GPUs. Each of these spends its cost on all of them at once.
 namespace spillway::test {
@@ -15,7 +16,7 @@ using namespace std::chrono_literals;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-struct model : work {
+struct gpu_model : work {
   static task save() { return {}; }
   static void restore(const task& /*state*/) {}
 };
@@ -29,12 +30,8 @@ struct replica {
 };
 
 stage_ref add_model(pipeline& stages, const std::string& name, duration cost, feed input = {}) {
-  return stages.add<model>(name, model{{cost}}).from(stages.add<feed>(name + "-input", input));
-}
-
-std::uint64_t seeds(std::uint64_t usual) {
-  const char* wanted = std::getenv("SPILLWAY_SEEDS");
-  return wanted != nullptr ? std::stoull(wanted) : usual;
+  return stages.add<gpu_model>(name, gpu_model{{cost}})
+      .from(stages.add<feed>(name + "-input", input));
 }
 
 /// Each seat's GPUs, counted from 0.
@@ -229,7 +226,7 @@ pipeline random_mix(std::mt19937_64& random, int gpus, feed input) {
 }
 
 TEST(gpu_groups, keep_every_share_in_random_mixes) {
-  for (std::uint64_t seed = 0; seed < seeds(30); ++seed) {
+  for (const std::uint64_t seed : seeds(30)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     std::mt19937_64 random(seed);
     const int gpus = 2 + static_cast<int>(random() % 3);
@@ -253,7 +250,7 @@ TEST(gpu_groups, keep_every_share_in_random_mixes) {
 }
 
 TEST(gpu_groups, end_random_mixes_and_never_share_a_gpu_within_a_step) {
-  for (std::uint64_t seed = 0; seed < seeds(30); ++seed) {
+  for (const std::uint64_t seed : seeds(30)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     std::mt19937_64 random(seed);
     const int gpus = 2 + static_cast<int>(random() % 5);
@@ -313,7 +310,7 @@ class lockstep {
 };
 
 TEST(gpu_groups, neither_deadlock_nor_starve_beside_replicas_that_wait_for_each_other) {
-  for (std::uint64_t seed = 0; seed < seeds(12); ++seed) {
+  for (const std::uint64_t seed : seeds(12)) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     std::mt19937_64 random(seed);
     const std::size_t nodes = 1 + seed % 2;

@@ -294,13 +294,14 @@ random_graph::interpretation random_graph::expected() const {
       for (const traced& input : inputs) {
         ids.push_back(input.id);
         parent.ancestors.insert(input.ancestors.begin(), input.ancestors.end());
-        if (model.always_fails_on(parent.id)) {
-          result.skipped.insert(model.name + " " + input.id);
-        }
+      }
+      for (const std::string& id :
+           model.always_fails_on(parent.id) ? ids : std::vector<std::string>()) {
+        result.skipped.insert(model.name + " " + id);
       }
       const std::string list = model.list_for(parent.id, parent.index);
       const bool is_dropped = model.drops && std::ranges::count(seen[list], parent.id) == 0;
-      result.dropped[model.name] += is_dropped ? 1 : 0;
+      result.dropped[model.name] += static_cast<int>(is_dropped);
       if (is_dropped || model.always_fails_on(parent.id)) {
         continue;
       }

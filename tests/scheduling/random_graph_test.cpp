@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "tests/scheduling/seeds.hpp"
 #include "tests/scheduling/virtual_journal.hpp"
 
 namespace spillway::test {
@@ -45,17 +46,6 @@ void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, con
     // On the host, a parked step moves to an idle core.
     ASSERT_FALSE(idle > 0 && any_parked && device == host_device_id);
   }
-}
-
-/// SPILLWAY_SEEDS asks for a longer search, and SPILLWAY_SEED for the one that failed.
-std::vector<std::uint64_t> seeds(std::uint64_t usual) {
-  if (const char* one = std::getenv("SPILLWAY_SEED")) {
-    return {std::stoull(one)};
-  }
-  const char* asked = std::getenv("SPILLWAY_SEEDS");
-  std::vector<std::uint64_t> all(asked != nullptr ? std::stoull(asked) : usual);
-  std::iota(all.begin(), all.end(), 0);
-  return all;
 }
 
 /// The first difference, since the lists are long.

@@ -93,7 +93,7 @@ class soak_round {
   void inject_fault(pid_t launcher) {
     const int choice = below(10);
     const int rank = below(nodes);
-    const pid_t node = std::atoi(read_file(out_ / fmt::format("nodes/{}.pid", rank)).c_str());
+    const pid_t node = std::stoi("0" + read_file(out_ / fmt::format("nodes/{}.pid", rank)));
     if (choice < 2) {
       const int number = choice == 0 ? SIGKILL : SIGTERM;
       // A second SIGTERM stops the run, and one that comes before the run has begun kills it.

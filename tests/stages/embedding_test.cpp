@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-task numbered(int number) { return task().set_field("n", number); }
+task request(int number) { return task().set_field("n", number); }
 
 task square(task input) {
   const int number = input.field("n");
@@ -36,7 +36,7 @@ class embedding : public testing::Test {
   /// Returns how many tasks it took.
   static int fill(embedded_run& run) {
     int pushed = 0;
-    while (pushed < 10'000 && run.try_push(numbered(pushed), 50ms)) {
+    while (pushed < 10'000 && run.try_push(request(pushed), 50ms)) {
       ++pushed;
     }
     return pushed;
@@ -53,7 +53,7 @@ TEST_F(embedding, each_request_is_answered_while_the_input_is_open) {
   embedded_run& run = start();
   EXPECT_FALSE(run.try_take());
   for (int number = 0; number < 100; ++number) {
-    run.push(numbered(number));
+    run.push(request(number));
     const task answer = run.take().value();
     EXPECT_EQ(answer.field("square"), number * number);
     EXPECT_EQ(answer.index(), static_cast<std::uint64_t>(number));
@@ -74,7 +74,7 @@ TEST_F(embedding, many_threads_push_and_every_result_comes_once_in_order) {
   for (int thread = 0; thread < 4; ++thread) {
     pushers.push_back(std::async(std::launch::async, [&run, thread] {
       for (int number = thread; number < 4000; number += 4) {
-        run.push(numbered(number));
+        run.push(request(number));
       }
     }));
   }
@@ -111,9 +111,9 @@ TEST_F(embedding, a_failure_wakes_those_who_push_and_take) {
   const auto failure = ThrowsMessage<run_error>(HasSubstr("a negative number"));
   EXPECT_THAT(
       [&] {
-        run.push(numbered(1));
+        run.push(request(1));
         for (;;) {
-          run.push(numbered(-1));
+          run.push(request(-1));
         }
       },
       failure);
@@ -125,7 +125,7 @@ TEST_F(embedding, cancelling_wakes_a_pusher_of_a_full_pipeline) {
   embedded_run& run = start();
   auto pushing = std::async(std::launch::async, [&] {
     for (;;) {
-      run.push(numbered(1));
+      run.push(request(1));
     }
   });
   EXPECT_TRUE(run.take());

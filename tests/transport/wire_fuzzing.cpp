@@ -39,7 +39,7 @@ const plan& fuzzed_plan() {
   return planned;
 }
 
-const transport::credentials run{.terms = {{"stages.source.uses", "arrivals"}}};
+const transport::credentials fuzzed_run{.terms = {{"stages.source.uses", "arrivals"}}};
 
 /// Does all that a node would with what it has been told, short of calling the stages.
 void act_on(node_flow& flow, run_time now) {
@@ -120,7 +120,7 @@ fuzz_outcome feed_to_node(std::span<const std::uint8_t> input) {
   static const restore_point afresh;
   node_flow flow(fuzzed_plan(), rank, &afresh);
   transport::assembler incoming;
-  transport::handshake terms(run);
+  transport::handshake terms(fuzzed_run);
   if ((input.front() & 2) == 0) {
     terms.hear(*terms.hear(terms.greeting()));
   }
@@ -171,7 +171,7 @@ std::vector<fuzz_input> fuzz_seeds() {
     }
   }
 
-  transport::handshake terms(run);
+  transport::handshake terms(fuzzed_run);
   std::vector<fuzz_input> seeds{{2}};
   append(seeds.front(), terms.greeting());
   append(seeds.front(), *terms.hear(terms.greeting()));

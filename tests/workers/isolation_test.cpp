@@ -7,6 +7,7 @@
 #include <fstream>
 #include <future>
 #include <numeric>
+#include <ranges>
 #include <set>
 #include <spillway/spillway.hpp>
 #include <sstream>
@@ -100,7 +101,7 @@ class isolation : public testing::Test {
 };
 
 TEST_F(isolation, a_lambda_runs_in_another_process_which_ends_with_the_run) {
-  const int factor = 3;
+  int factor = 3;
   const auto outputs = outputs_of(5, [&](pipeline& stages, const stage_ref& source) {
     const auto scale = [&factor](task input, context& ctx) {
       std::ofstream(ctx.output_path("notes/note.txt")) << input.sender();
@@ -146,8 +147,8 @@ struct splitter {
 TEST_F(isolation, outputs_keep_their_ancestry_through_generators_batches_and_gather) {
   expect_as_in_the_node(20, 20, [&](pipeline& stages, const stage_ref& source) {
     const auto reverse = [](const batch& inputs, context& ctx) {
-      for (auto input = inputs.rbegin(); input != inputs.rend(); ++input) {
-        ctx.emit(input->derive().set_field("from", input->id()));
+      for (const task& input : std::views::reverse(inputs)) {
+        ctx.emit(input.derive().set_field("from", input.id()));
       }
     };
     const auto join = [](const batch& parts) {
