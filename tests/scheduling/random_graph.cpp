@@ -186,6 +186,15 @@ std::vector<std::vector<traced>> group_by(std::size_t origin, std::vector<traced
   return result;
 }
 
+std::vector<traced> own_outputs_of(std::size_t stage, const stage_model& model) {
+  std::vector<traced> outputs;
+  for (std::size_t ordinal = 0; model.is == kind::source && ordinal < model.outputs; ++ordinal) {
+    const std::string id = model.name + "." + std::to_string(ordinal);
+    outputs.push_back({id, {{stage, id}}, goes_aside(ordinal), ordinal, {ordinal}});
+  }
+  return outputs;
+}
+
 /// The inputs of each of a stage's steps.
 std::vector<std::vector<traced>> steps_of(std::size_t stage, const stage_model& model,
                                           const std::vector<std::vector<traced>>& emitted) {
@@ -284,10 +293,7 @@ random_graph::interpretation random_graph::expected() const {
   std::vector<std::vector<traced>> emitted(models_.size());
   for (std::size_t stage = 0; stage < models_.size(); ++stage) {
     const stage_model& model = models_[stage];
-    for (std::size_t ordinal = 0; model.is == kind::source && ordinal < model.outputs; ++ordinal) {
-      const std::string id = model.name + "." + std::to_string(ordinal);
-      emitted[stage].push_back({id, {{stage, id}}, goes_aside(ordinal), ordinal, {ordinal}});
-    }
+    emitted[stage] = own_outputs_of(stage, model);
     for (const std::vector<traced>& inputs : steps_of(stage, model, emitted)) {
       std::vector<std::string> ids;
       traced parent = inputs.front();
@@ -295,14 +301,14 @@ random_graph::interpretation random_graph::expected() const {
         ids.push_back(input.id);
         parent.ancestors.insert(input.ancestors.begin(), input.ancestors.end());
       }
-      for (const std::string& id :
-           model.always_fails_on(parent.id) ? ids : std::vector<std::string>()) {
-        result.skipped.insert(model.name + " " + id);
+      const bool fails = model.always_fails_on(parent.id);
+      for (std::size_t input = 0; fails && input < ids.size(); ++input) {
+        result.skipped.insert(model.name + " " + ids[input]);
       }
       const std::string list = model.list_for(parent.id, parent.index);
       const bool is_dropped = model.drops && std::ranges::count(seen[list], parent.id) == 0;
       result.dropped[model.name] += static_cast<int>(is_dropped);
-      if (is_dropped || model.always_fails_on(parent.id)) {
+      if (is_dropped || fails) {
         continue;
       }
       result.given[list].push_back(model.gathers ? joined(ids) : parent.id);
