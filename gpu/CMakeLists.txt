@@ -9,6 +9,10 @@ if(SPILLWAY_HAS_CUDA)
   target_include_directories(spillway_cuda_logic PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(spillway_cuda_logic PUBLIC CUDA::toolkit Threads::Threads fmt::fmt)
   set_target_properties(spillway_cuda_logic PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  if(SPILLWAY_SANITIZERS)
+    # It finds NVML's calls by name, and does not know their handles' types.
+    target_compile_options(spillway_cuda_logic PRIVATE -fno-sanitize=function)
+  endif()
 
   add_library(spillway_cuda MODULE cuda/system/burn_kernel.cu cuda/system/system.cpp)
   spillway_use_cuda(spillway_cuda)

@@ -129,25 +129,26 @@ node_actors::cast::~cast() {
 // An exception in an actor would otherwise end it in silence, and leave the run waiting.
 template <class Behaviour>
 caf::actor node_actors::cast::spawn(Behaviour behaviour) {
-  const std::function<caf::behavior(caf::event_based_actor*)> begin =
-      [this, behaviour](caf::event_based_actor* self) {
-        self->set_exception_handler([this, self](std::exception_ptr& thrown) -> caf::error {
-          std::string cause = name_of(settings.rank) + " failed";
-          try {
-            std::rethrow_exception(thrown);
-          } catch (const std::exception& error) {
-            cause.append(": ").append(error.what());
-          }
-          if (self == leader) {
-            end(make_report(planned, {}, settings.cores_in_run, run_status::failed, cause));
-          }
-          tell_coordinator(node_failure{cause});
-          return caf::sec::runtime_error;
-        });
-        return behaviour(self);
-      };
-  return everyone.emplace_back(
-      system.spawn([begin](caf::event_based_actor* self) { return begin(self); }));
+  using beginning = std::function<caf::behavior(caf::event_based_actor*)>;
+  const beginning begin = [this, behaviour](caf::event_based_actor* self) {
+    self->set_exception_handler([this, self](std::exception_ptr& thrown) -> caf::error {
+      std::string cause = name_of(settings.rank) + " failed";
+      try {
+        std::rethrow_exception(thrown);
+      } catch (const std::exception& error) {
+        cause.append(": ").append(error.what());
+      }
+      if (self == leader) {
+        end(make_report(planned, {}, settings.cores_in_run, run_status::failed, cause));
+      }
+      tell_coordinator(node_failure{cause});
+      return caf::sec::runtime_error;
+    });
+    return behaviour(self);
+  };
+  // Given no argument to pass on, CAF binds a reference to null.
+  return everyone.emplace_back(system.spawn(
+      [](caf::event_based_actor* self, const beginning& own) { return own(self); }, begin));
 }
 
 caf::behavior node_actors::cast::partition(device_id device, std::size_t number) {

@@ -25,7 +25,7 @@ struct configuration : caf::actor_system_config {
   }
 };
 
-caf::behavior stand_for_process(caf::event_based_actor* self) {
+caf::behavior stand_for_process(caf::event_based_actor* self, worker_id /*id*/) {
   const auto end = [self](const std::string& how) {
     self->quit(make_error(caf::sec::runtime_error, how));
   };
@@ -63,7 +63,7 @@ caf::behavior supervisor::cast::supervise(caf::event_based_actor* self) {
   self->set_down_handler([this](const caf::down_msg& down) { handle(down); });
   return {
       [this, self](worker_id id, const duties& own) {
-        wards[id] = {self->spawn<caf::monitored>(stand_for_process), own};
+        wards[id] = {self->spawn<caf::monitored>(stand_for_process, id), own};
         if (end_of_all) {
           self->send(wards[id].actor, *end_of_all);
         } else {
@@ -93,8 +93,9 @@ void supervisor::cast::handle(const caf::down_msg& down) {
 }
 
 supervisor::supervisor() : cast_(std::make_unique<cast>()) {
+  // Given no argument to pass on, CAF binds a reference to null.
   cast_->monitor = cast_->system.spawn(
-      [own = cast_.get()](caf::event_based_actor* self) { return own->supervise(self); });
+      [](caf::event_based_actor* self, cast* own) { return own->supervise(self); }, cast_.get());
   // CAF's logger would stay alive with this thread, and another could never destroy the system.
   CAF_SET_LOGGER_SYS(nullptr);
 }

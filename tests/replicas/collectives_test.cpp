@@ -4,6 +4,7 @@
 #include <future>
 #include <numeric>
 #include <sstream>
+#include <span>
 #include <thread>
 
 #include "tests/support/files.hpp"
@@ -80,7 +81,8 @@ TEST(host_collectives, give_every_replica_the_same_bits_at_any_size_and_count) {
       const std::vector<float> last = values_of(replicas - 1, count);
       const auto expect_bits = [](std::vector<float>& got, const std::vector<float>& wanted) {
         EXPECT_TRUE(got.empty() || std::memcmp(got.data(), wanted.data(), 4 * got.size()) == 0);
-        std::memset(got.data(), 0xff, 4 * got.size());  // It is the caller's again.
+        std::ranges::fill(std::as_writable_bytes(std::span(got)),
+                          std::byte(0xff));  // It is the caller's again.
       };
       const auto errors = on_replicas(replicas, [&](collectives& group, int replica, auto&) {
         const std::vector<float> own = values_of(replica, count);
