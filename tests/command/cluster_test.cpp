@@ -169,6 +169,9 @@ class slow_consumer : public command_fixture, public ::testing::WithParamInterfa
     const command_result result = run(flags);
     ASSERT_EQ(result.status, 0) << result;
     EXPECT_EQ(results().size(), 400U);
+#ifdef SPILLWAY_CHECKS_ADDRESSES
+    GTEST_SKIP() << "the sanitizer's own memory grows with the work";
+#endif
     EXPECT_LT(result.peak_resident_bytes, idle + 2 * budget);
   }
 };

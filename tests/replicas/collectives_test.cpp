@@ -3,8 +3,8 @@
 #include <cstring>
 #include <future>
 #include <numeric>
-#include <sstream>
 #include <span>
+#include <sstream>
 #include <thread>
 
 #include "tests/support/files.hpp"
