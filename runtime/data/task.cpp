@@ -1,7 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <map>
 #include <mutex>
 #include <nlohmann/json.hpp>
@@ -9,6 +8,7 @@
 #include <stdexcept>
 
 #include "gpu/host/small_blocks.hpp"
+#include "runtime/data/former_owners.hpp"
 #include "runtime/data/lineage.hpp"
 
 namespace spillway {
@@ -32,7 +32,7 @@ T& unshare(std::shared_ptr<T>& shared) {
   } else if (shared.use_count() > 1) {
     shared = gpu::make_small<T>(*shared);
   }
-  std::atomic_thread_fence(std::memory_order_acquire);
+  wait_for_former_owners(shared);
   return *shared;
 }
 

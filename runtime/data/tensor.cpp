@@ -1,13 +1,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <stdexcept>
 
 #include "gpu/host/shared_block.hpp"
 #include "gpu/host/small_blocks.hpp"
 #include "runtime/data/device_tensor.hpp"
+#include "runtime/data/former_owners.hpp"
 #include "runtime/data/tensor_body.hpp"
 #include "runtime/memory/storage.hpp"
 
@@ -212,8 +212,8 @@ void* tensor::mutable_data() {
       (block && block->frozen) || !is_contiguous()) {
     *this = detail::copy_beside(*this);
   }
-  // Orders the writes to come after the reads of whoever last let go.
-  std::atomic_thread_fence(std::memory_order_acquire);
+  detail::wait_for_former_owners(body_);
+  detail::wait_for_former_owners(body_->data);
   return body_->stored == nullptr ? body_->data.get()
                                   : body_->stored->address_for_writing() + body_->offset;
 }

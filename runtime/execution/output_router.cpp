@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "gpu/host/small_blocks.hpp"
+#include "runtime/data/former_owners.hpp"
 #include "runtime/data/mix.hpp"
 
 namespace spillway {
@@ -179,8 +179,7 @@ bool output_router::extend_lineage(task& item, const task& input) {
   if (link.use_count() != (is_inherited ? 2 : 1)) {
     return false;
   }
-  // Orders the write to come after the reads of whoever last let go.
-  std::atomic_thread_fence(std::memory_order_acquire);
+  detail::wait_for_former_owners(link);
   auto known = std::ranges::find(trails_, link->since, [](const auto& each) { return each.first; });
   if (known == trails_.end()) {
     if (trails_.size() == most_trails) {
