@@ -32,7 +32,7 @@ double seconds_to_commit_keys(int keys) {
   commit epoch{.stages = {{.stage = 1}}};
   for (int key = 0; key < keys; ++key) {
     const std::string name = std::to_string(key * std::int64_t{7919} % keys);
-    epoch.stages[0].instances.push_back({name, task({{"count", key}, {"total", key * 0.5}})});
+    epoch.stages[0].add_key({name, task({{"count", key}, {"total", key * 0.5}})});
   }
   journal file(folder.path(), planned);
   return seconds_of([&] { file.record(epoch); });

@@ -46,16 +46,19 @@ double messages_in(const std::filesystem::path& run_folder, int nodes) {
   return messages;
 }
 
-/// Each task leaves rank 0 and comes back, so that all sizes of run have the same to do.
+/// Each task leaves rank 0 and comes back. The input grows with the nodes that take it, as it would
+/// on a cluster.
 double messages_per_task(int nodes) {
-  constexpr int tasks = 4000;
+  constexpr int seconds = 4;
   std::vector<int> others(nodes - 1);
   std::iota(others.begin(), others.end(), 1);
+  const int rate = 25 * (nodes - 1);
   pipeline_run run(pipeline_file("spilling"),
-                   setting({fmt::format("input.with.count={}", tasks), "compute.with.ms=1",
+                   setting({fmt::format("input.with.count={}", rate * seconds),
+                            fmt::format("input.with.rate={}", rate), "compute.with.ms=0.5",
                             fmt::format("compute.nodes=[{}]", fmt::join(others, ","))},
                            {"--nodes", std::to_string(nodes)}));
-  return messages_in(run.finish(), nodes) / tasks;
+  return messages_in(run.finish(), nodes) / (rate * seconds);
 }
 
 figures nodes(const settings& /*chosen*/) {

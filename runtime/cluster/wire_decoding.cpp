@@ -9,8 +9,8 @@
 #include "gpu/host/small_blocks.hpp"
 #include "runtime/cluster/gpu_passage.hpp"
 #include "runtime/cluster/wire.hpp"
-#include "runtime/cluster/wire_fields.hpp"
 #include "runtime/data/lineage.hpp"
+#include "runtime/data/packed_fields.hpp"
 #include "runtime/data/tensor_body.hpp"
 
 // Each type has one `read`, with a line for each of its members.
@@ -298,6 +298,9 @@ class decoder {
         .position = from.getPosition(),
         .instances = read_all<saved_instance>(from.getInstances()),
         .counts = {from.getCompleted(), from.getEmitted(), from.getFailed(), from.getDropped()}};
+    const auto packed = from.getPackedKeys();
+    saved.packed_keys.assign(packed.begin(), packed.end());
+    saved.for_each_instance([](const saved_instance&) {});  // Refuses damaged ones.
     for (const auto published : from.getPublished()) {
       saved.published[output(saved.stage, published.getOutput())] = read(published.getLatest());
     }

@@ -11,8 +11,8 @@
 
 #include "runtime/cluster/gpu_passage.hpp"
 #include "runtime/cluster/wire.hpp"
-#include "runtime/cluster/wire_fields.hpp"
 #include "runtime/data/lineage.hpp"
+#include "runtime/data/packed_fields.hpp"
 #include "runtime/data/tensor_body.hpp"
 
 // Each type has one `write`, with a line for each of its members.
@@ -268,6 +268,7 @@ class encoder {
     to.setDropped(from.counts.dropped);
     write_all(to.initInstances(from.instances.size()), from.instances);
     write_all(to.initPublished(from.published.size()), from.published);
+    to.setPackedKeys({from.packed_keys.data(), from.packed_keys.size()});
   }
 
   void write(schema::SavedInstance::Builder to, const saved_instance& from) {

@@ -264,15 +264,16 @@ void key_table::release(cell& used, bool changed, run_time now) {
   consider(used, now);
 }
 
-void key_table::begin_saving(std::vector<saved_instance>& saved, run_time now) {
+void key_table::begin_saving(saved_stage& saved, run_time now) {
   for (cell* each : std::exchange(changed_, {})) {
     each->stored = each->standing.alive || !each->mail.empty();
     if (each->standing.alive && !each->saved) {
       unsaved_.push_back(each);
       continue;
     }
-    saved.push_back(each->saved ? *each->saved : saved_instance{each->name});
-    add_waiting(saved.back());
+    saved_instance as_it_is = each->saved ? *each->saved : saved_instance{each->name};
+    add_waiting(as_it_is);
+    saved.add_key(std::move(as_it_is));
     consider(*each, now);
   }
   sort_by_name(unsaved_);

@@ -80,7 +80,7 @@ class key_table {
 
   /// Appends the changed instances that need no call to be saved. The rest go through
   /// `take_unsaved`.
-  void begin_saving(std::vector<saved_instance>& saved, run_time now);
+  void begin_saving(saved_stage& saved, run_time now);
   [[nodiscard]] bool has_unsaved() const { return !unsaved_.empty(); }
   cell& take_unsaved();
   /// It was taken, and not saved after all.

@@ -32,6 +32,13 @@ bool copy_pays(const stage_flow& stage, const instance_pool& pool, run_time now)
   return pool.start_cost() > 0ns && pool.start_cost() <= std::max(past + foreseen, quick_start);
 }
 
+// No older task is left to pass while it saves, so the newer ones may hold their producers up.
+bool is_swamped(const stage_flow& stage) {
+  const std::size_t held = stage.held_back.size();
+  return stage.saving && held > 0 &&
+         queue_size{held, held * stage.held_back.back().content.bytes}.reaches(stage.queue.limit());
+}
+
 }  // namespace
 
 // Producers that share a queue each take a step when it is full and wait at the door, so that none
@@ -41,7 +48,7 @@ std::optional<stage_id> node_flow::blocked_by(stage_id id) const {
     const stage_flow& next = stages_[consumer];
     const bool sole = next.planned.inputs.size() == 1 && plan_.nodes() == 1;
     if (!next.planned.drops_oldest &&
-        (sole ? next.queue.is_full() : next.queue.holds_output_of(id))) {
+        ((sole ? next.queue.is_full() : next.queue.holds_output_of(id)) || is_swamped(next))) {
       return consumer;
     }
   }

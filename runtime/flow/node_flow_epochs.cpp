@@ -254,7 +254,7 @@ void node_flow::begin_saving(part_flow& part) {
     stage.snapshot.finished = stage.finished;
     stage.saving = stage.checkpointed;
     for (key_table& table : stage.tables) {
-      table.begin_saving(stage.snapshot.instances, now_);
+      table.begin_saving(stage.snapshot, now_);
     }
     if (stage.planned.batch_least > 1 || stage.dealer) {
       mark_changed(stage);

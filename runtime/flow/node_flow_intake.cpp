@@ -67,9 +67,10 @@ void node_flow::arrive(stage_id id, task_queue::entry arrived) {
   const planned_stage& planned = stage.planned;
   const bool is_early = stage.checkpointed && stage.hosted && arrived.content.epoch > stage.epoch;
   // None of these may hold up the sender.
-  if (arrived.from >= 0 && (is_early || (planned.drops_oldest && !spills(planned)) ||
-                            (is_stretching(stage) && !stage.queue.is_full() &&
-                             !stage.mail().reaches(stage.queue.limit())))) {
+  if (arrived.from >= 0 &&
+      ((is_early && !stage.saving) || (planned.drops_oldest && !spills(planned)) ||
+       (is_stretching(stage) && !stage.queue.is_full() &&
+        !stage.mail().reaches(stage.queue.limit())))) {
     credit(id, arrived);
     arrived.from = task_queue::staying;
   }

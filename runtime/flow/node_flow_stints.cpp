@@ -291,6 +291,8 @@ void node_flow::absorb(stint& work) {
   for (saved_instance& saved : results.saved) {
     if (stage.planned.key) {
       stage.tables[work.device].add_waiting(saved);
+      stage.snapshot.add_key(std::move(saved));
+      continue;
     }
     if (is_source) {
       stage.snapshot.instances.clear();

@@ -35,7 +35,6 @@ PRAGMA journal_mode = WAL;
 PRAGMA synchronous = FULL;
 PRAGMA secure_delete = OFF;
 PRAGMA journal_size_limit = 16777216;
-PRAGMA cache_size = -16384;
 )";
 
 /// Says which file `action` failed to `verb`.
@@ -221,9 +220,9 @@ void journal::write_stage(const saved_stage& saved) {
             "failed = failed + ?6, dropped = dropped + ?7")
       .run(stage.name, saved.finished, saved.position, more.completed, more.emitted, more.failed,
            more.dropped);
-  for (const saved_instance& instance : saved.instances) {
+  saved.for_each_instance([&](const saved_instance& instance) {
     records_->put(stage.name, record_table::kind::instance, instance);
-  }
+  });
   for (const auto& [output, latest] : saved.published) {
     const std::string& name = stage.outputs[output].name;
     records_->put(stage.name, record_table::kind::published, {name, latest.value});

@@ -13,11 +13,13 @@ constexpr std::uint64_t announced_bytes = std::uint64_t{8} << 20;
 }  // namespace
 
 heartbeats::heartbeats(int rank, int nodes, duration timeout, outside world)
-    : rank_(rank),
-      interval_(silence_watch::interval_for(timeout)),
+    : interval_(silence_watch::interval_for(timeout)),
       world_(std::move(world)),
       watch_(nodes, timeout),
-      written_to_(nodes) {}
+      written_to_(nodes),
+      in_use_(nodes, rank == 0) {
+  in_use_[0] = rank != 0;
+}
 
 void heartbeats::start() {
   thread_ = std::thread([this] { beat(); });
@@ -41,7 +43,7 @@ void heartbeats::about_to_send(int peer, const transport::message& outgoing) {
   }
   {
     const std::scoped_lock lock(mutex_);
-    written_to_[peer] = true;
+    written_to_[peer] = in_use_[peer] = true;
     watch_.expect_transfer(peer, bytes);
   }
   if (bytes >= announced_bytes) {
@@ -57,7 +59,7 @@ void heartbeats::began_receiving() {
 void heartbeats::received(int peer, std::uint64_t bytes_following) {
   const std::scoped_lock lock(mutex_);
   receiving_ = false;
-  has_received_ = true;
+  has_received_ = in_use_[peer] = true;
   watch_.heard(peer);
   watch_.expect_transfer(peer, bytes_following);
 }
@@ -66,16 +68,20 @@ void heartbeats::beat() {
   gpu::name_thread("heartbeats");
   std::unique_lock lock(mutex_);
   while (!stop_asked_.wait_for(lock, interval_, [this] { return stopping_; })) {
-    watch_.heard(rank_);
+    std::vector<int> owed;
+    for (int peer = 0; peer < std::ssize(in_use_); ++peer) {
+      if (!in_use_[peer]) {
+        watch_.heard(peer);
+      } else if (!written_to_[peer]) {
+        owed.push_back(peer);
+      }
+      written_to_[peer] = false;
+    }
     const bool held_up = !std::exchange(has_received_, false) && receiving_;
     const std::vector<int> silent = held_up ? std::vector<int>() : watch_.tick();
-    const std::vector<bool> written_to =
-        std::exchange(written_to_, std::vector<bool>(written_to_.size()));
     lock.unlock();
-    for (int peer = 0; peer < std::ssize(written_to); ++peer) {
-      if (peer != rank_ && !written_to[peer]) {
-        world_.send(peer, {});
-      }
+    for (const int peer : owed) {
+      world_.send(peer, {});
     }
     for (const int peer : silent) {
       world_.fell_silent(peer);

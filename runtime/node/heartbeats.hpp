@@ -40,7 +40,6 @@ class heartbeats {
  private:
   void beat();
 
-  int rank_;
   duration interval_;
   outside world_;
 
@@ -48,6 +47,9 @@ class heartbeats {
   silence_watch watch_;
   /// By rank: it has been sent something since the last beat.
   std::vector<bool> written_to_;
+  /// By rank: the link is rank 0's, or has carried something. Beats on all would grow with the
+  /// square of the nodes.
+  std::vector<bool> in_use_;
   bool receiving_ = false;
   /// Since the last beat.
   bool has_received_ = false;

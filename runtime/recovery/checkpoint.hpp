@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <spillway/task.hpp>
@@ -64,6 +65,14 @@ struct saved_stage {
   std::map<std::size_t, versioned_task> published = {};
   /// In a commit, since the last.
   work_counts counts = {};
+  /// In a commit, more instances. As objects, the small ones of many keys would take several times
+  /// the memory that they do while they live.
+  std::vector<std::uint8_t> packed_keys = {};
+
+  /// Packs it, unless it has more than fields and timers.
+  void add_key(saved_instance instance);
+  /// Packed or not. Throws std::runtime_error if one is damaged.
+  void for_each_instance(const std::function<void(const saved_instance&)>& visit) const;
 };
 
 /// A task that used up its tries under `on_failure = "skip"`.

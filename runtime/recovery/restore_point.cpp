@@ -1,7 +1,7 @@
 #include "runtime/recovery/restore_point.hpp"
 
 #include <algorithm>
-#include <iterator>
+
 #include <set>
 
 namespace spillway {
@@ -15,14 +15,15 @@ void add_commit(restore_point& point, const commit& whole, std::size_t stages) {
     saved_stage& kept = point.stages[news.stage];
     kept.finished = news.finished;
     kept.position = news.position;
-    std::set<std::string_view> replaced;
-    for (const saved_instance& instance : news.instances) {
-      replaced.insert(instance.name);
-    }
+    std::set<std::string> replaced;
+    news.for_each_instance([&](const saved_instance& each) { replaced.insert(each.name); });
     std::erase_if(kept.instances,
                   [&](const saved_instance& each) { return replaced.contains(each.name); });
-    std::ranges::remove_copy_if(news.instances, std::back_inserter(kept.instances),
-                                &saved_instance::is_gone);
+    news.for_each_instance([&](const saved_instance& each) {
+      if (!each.is_gone()) {
+        kept.instances.push_back(each);
+      }
+    });
     for (const auto& [output, latest] : news.published) {
       kept.published[output] = latest;
     }

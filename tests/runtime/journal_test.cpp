@@ -92,6 +92,31 @@ TEST_F(journal_file, merges_commits_and_finds_stages_by_name) {
   EXPECT_THAT(start.versions, ElementsAre(Pair(Pair(keyed.stage, 0), 9)));
 }
 
+TEST_F(journal_file, keeps_keys_whether_they_are_packed_or_not) {
+  record({.stages = {{.stage = b, .instances = {{"gone", numbered(0)}}}}});
+  const json fields{{"bytes", json::binary({0, 255})}, {"text", "caf\xe9"}};
+  saved_stage keys{.stage = b};
+  keys.add_key({"small", task(fields), {{"close", 5s}}});
+  keys.add_key({"blank", task()});
+  keys.add_key({"gone"});
+  keys.add_key({"long", task().set_field("text", std::string(70'000, 'x'))});
+  keys.add_key({"tensor", task().set_tensor("values", tensor::of(std::vector{7}))});
+  EXPECT_EQ(keys.instances.size(), 2U);
+  record({.stages = {keys}});
+
+  const std::vector<saved_instance> read = reopen().stages.at(b).instances;
+  ASSERT_EQ(read.size(), 4U);
+  EXPECT_EQ(read[0].name, "blank");
+  EXPECT_EQ(read[0].state.value().fields(), json::object());
+  EXPECT_EQ(read[1].state.value().field("text"), std::string(70'000, 'x'));
+  EXPECT_EQ(read[2].state.value().fields(), fields);
+  EXPECT_THAT(read[2].timers, ElementsAre(Pair("close", 5s)));
+  EXPECT_THAT(read[3].state.value().tensor("values").values<int>(), ElementsAre(7));
+
+  keys.packed_keys.pop_back();
+  EXPECT_THROW(keys.for_each_instance([](const saved_instance&) {}), std::runtime_error);
+}
+
 TEST_F(journal_file, keeps_every_part_of_an_instance) {
   std::vector<std::int32_t> values(900'000);  // Several rows' worth.
   std::iota(values.begin(), values.end(), 0);

@@ -89,6 +89,39 @@ TEST(commits, hold_little_back_when_each_task_fans_out_widely) {
   EXPECT_LT(most_alive, 300);
 }
 
+TEST(commits, hold_little_back_while_a_stage_is_slow_to_save) {
+  struct slow_saver {
+    std::size_t* taken;
+    void step(const task& /*input*/) const {
+      spend(100us);
+      ++*taken;
+    }
+    static task save() {
+      spend(500ms);
+      return {};
+    }
+    static void restore(const task& /*state*/) {}
+  };
+  for (const int rank : {0, 1}) {
+    std::size_t made = 0;
+    std::size_t taken = 0;
+    std::size_t most_alive = 0;
+    pipeline stages;
+    auto make = stages.add("make", [&](const task& input) {
+      spend(50us);
+      most_alive = std::max(most_alive, ++made - taken);
+      return input;
+    });
+    make.from(stages.add<feed>("input", feed{.count = 10'000})).nodes({0}).queue(16);
+    stages.add<slow_saver>("saver", slow_saver{&taken}).from(make).nodes({rank}).queue(64);
+    virtual_journal journal;
+    journal.start(make_plan(stages, {{2, 1}}), 0)->run();
+    EXPECT_EQ(taken, 10'000);
+    EXPECT_GT(journal.commits(), 1);
+    EXPECT_LT(most_alive, 300) << "on node " << rank;
+  }
+}
+
 TEST(commits, keep_a_part_filled_batch_and_a_timer) {
   struct batcher {
     std::vector<std::string>* heard;

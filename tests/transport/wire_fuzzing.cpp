@@ -85,6 +85,7 @@ std::vector<flow_message> messages_about(stage_id id) {
   }
   if (!snapshot.stages.empty()) {
     snapshot.stages.back().instances = {{"7", item, {{"timer", 1s}}, {item}}};
+    snapshot.stages.back().add_key({"8", task().set_field("n", 1), {{"timer", 1s}}});
     snapshot.stages.back().published = {{0, {1, item}}};
   }
   return {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "runtime/cluster/wire_fields.hpp"
 #include "runtime/data/lineage.hpp"
+#include "runtime/data/packed_fields.hpp"
 
 namespace spillway {
 namespace {

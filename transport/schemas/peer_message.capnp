@@ -202,6 +202,7 @@ struct SavedStage {
   emitted @6 :UInt64;
   failed @7 :UInt64;
   dropped @8 :UInt64;
+  packedKeys @9 :Data;  # As `saved_stage` packs them.
 }
 
 struct SkippedTask {

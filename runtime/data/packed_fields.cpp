@@ -1,4 +1,4 @@
-#include "runtime/cluster/wire_fields.hpp"
+#include "runtime/data/packed_fields.hpp"
 
 #include <nlohmann/json.hpp>
 #include <stdexcept>
