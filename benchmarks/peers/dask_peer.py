@@ -37,18 +37,28 @@ def connect(processes: bool) -> Any:
         n_workers=2 if processes else 1,
         threads_per_worker=1 if processes else 2,
         dashboard_address=None,
-        host="127.0.0.1",
     )
 
 
-def tasks_per_second(client: Any, make: Callable[[int], object], count: int, apart: bool) -> float:
-    """With `apart`, the stages run on another worker than the source."""
-    workers = list(client.scheduler_info()["workers"]) if apart else [None, None]
+def fused_rate(client: Any, count: int) -> float:
+    """As one graph, in which Dask has fused the stages of each task."""
     began = time.monotonic()
-    futures = client.map(make, range(count), pure=False, workers=workers[0])
-    for _ in range(STAGES):
-        futures = client.map(forward, futures, pure=False, workers=workers[1])
-    wait(futures)
+    graph: dict[tuple[str, int], Any] = {}
+    for index in range(count):
+        work: Any = (small_payload, index)
+        for _ in range(STAGES):
+            work = (forward, work)
+        graph[f"chain-{began}", index] = work
+    client.get(graph, list(graph))
+    return count / (time.monotonic() - began)
+
+
+def crossing_rate(client: Any, count: int) -> float:
+    """Tensors are made on one worker, and go to the other."""
+    maker, taker = client.scheduler_info()["workers"]
+    began = time.monotonic()
+    made = client.map(large_payload, range(count), pure=False, workers=maker)
+    wait(client.map(forward, made, pure=False, workers=taker))
     return count / (time.monotonic() - began)
 
 
@@ -56,19 +66,19 @@ def overhead() -> Figures:
     rates = []
     for processes in (False, True):
         with connect(processes) as client:
-            rates += [tasks_per_second(client, small_payload, count, False) for count in (100, 500)]
+            rates += [fused_rate(client, count) for count in (200, 1000)]
     return {"rate": max(rates)}
 
 
 def tensors() -> Figures:
     with connect(processes=True) as client:
-        return {"rate": max(tasks_per_second(client, large_payload, 40, True) for _ in range(2))}
+        return {"rate": max(crossing_rate(client, 40) for _ in range(2))}
 
 
 def start(tasks: str) -> Figures:
     """The caller times the process. Threads start sooner than worker processes do."""
     with connect(processes=False) as client:
-        return {"rate": tasks_per_second(client, small_payload, int(tasks), False)}
+        return {"rate": fused_rate(client, int(tasks))}
 
 
 def main() -> None:

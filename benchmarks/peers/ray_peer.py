@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import ray
@@ -103,23 +103,33 @@ def tasks_per_second(submit: Callable[[object], Any], payload: object, window: i
     return run_for(1.5)
 
 
-def best_rates(payload: object, size: int, windows: list[int]) -> Figures:
-    """Each way with the number of tasks in flight that suits it."""
+def report(figures: Figures) -> NoReturn:
+    """Ray's processes end with the namespace that the benchmark has put them in."""
+    print(json.dumps(figures), flush=True)
+    os._exit(0)
+
+
+def actors_rate(payload: object, windows: list[int]) -> float:
     with actor_chain() as submit:
-        plain = max(tasks_per_second(submit, payload, window) for window in windows[1:])
-    compiled = 0.0
-    for window in windows:
-        with compiled_chain(window, size) as submit:
-            compiled = max(compiled, tasks_per_second(submit, payload, window))
-    return {"actors": plain, "compiled": compiled}
+        return max(tasks_per_second(submit, payload, window) for window in windows)
 
 
 def overhead() -> Figures:
-    return best_rates(SMALL_PAYLOAD, len(SMALL_PAYLOAD), [1, 8, 64])
+    """Each way with the number of tasks in flight that suits it."""
+    compiled = 0.0
+    for window in (1, 8, 64):
+        with compiled_chain(window, len(SMALL_PAYLOAD)) as submit:
+            compiled = max(compiled, tasks_per_second(submit, SMALL_PAYLOAD, window))
+    return {"actors": actors_rate(SMALL_PAYLOAD, [8, 64]), "compiled": compiled}
 
 
-def tensors() -> Figures:
-    return best_rates(np.ones(TENSOR_BYTES, np.uint8), TENSOR_BYTES, [1, 2, 4])
+def tensors() -> NoReturn:
+    """A graph that has passed tensors hangs in its teardown, so it comes last and gets none."""
+    payload = np.ones(TENSOR_BYTES, np.uint8)
+    plain = actors_rate(payload, [2, 4])
+    with compiled_chain(3, TENSOR_BYTES) as submit:
+        compiled = max(tasks_per_second(submit, payload, window) for window in (1, 3))
+        report({"actors": plain, "compiled": compiled})
 
 
 def sleep_until(moment: float) -> None:
@@ -192,9 +202,7 @@ def main() -> None:
         _node_ip_address="127.0.0.1",
         _temp_dir=os.getcwd(),
     )
-    figures = works[sys.argv[1]](*sys.argv[2:])
-    ray.shutdown()
-    print(json.dumps(figures))
+    report(works[sys.argv[1]](*sys.argv[2:]))
 
 
 if __name__ == "__main__":
