@@ -46,6 +46,8 @@ struct broken_link {
 struct heartbeat {
   /// The size of that message, behind which later heartbeats must wait.
   std::uint64_t bytes_following = 0;
+  /// How many other messages the sender has had from this peer, at least.
+  std::uint64_t messages_received = 0;
 };
 
 /// From the coordinator: end the sources, and complete what they have emitted.

@@ -43,7 +43,8 @@ class decoder {
       case schema::PeerMessage::BROKEN_LINK:
         return read(from.getBrokenLink());
       case schema::PeerMessage::HEARTBEAT:
-        return heartbeat{from.getHeartbeat()};
+        return heartbeat{from.getHeartbeat().getBytesFollowing(),
+                         from.getHeartbeat().getMessagesReceived()};
       case schema::PeerMessage::DRAIN_RUN:
         return drain_run{};
       case schema::PeerMessage::END_RUN:
@@ -298,9 +299,13 @@ class decoder {
         .position = from.getPosition(),
         .instances = read_all<saved_instance>(from.getInstances()),
         .counts = {from.getCompleted(), from.getEmitted(), from.getFailed(), from.getDropped()}};
-    const auto packed = from.getPackedKeys();
-    saved.packed_keys.assign(packed.begin(), packed.end());
-    saved.for_each_instance([](const saved_instance&) {});  // Refuses damaged ones.
+    for (std::size_t unused = 0; const std::uint32_t position : from.getPackedKeys()) {
+      if (position < unused || position >= buffers_.size()) {
+        throw std::runtime_error("saved instances are missing");
+      }
+      saved.packed_keys.add_piece(buffers_[position]);
+      unused = position + 1;
+    }
     for (const auto published : from.getPublished()) {
       saved.published[output(saved.stage, published.getOutput())] = read(published.getLatest());
     }

@@ -107,7 +107,9 @@ class encoder {
     link.setCause(text(from.cause));
   }
   void write(schema::PeerMessage::Builder to, heartbeat from) {
-    to.setHeartbeat(from.bytes_following);
+    auto beat = to.initHeartbeat();
+    beat.setBytesFollowing(from.bytes_following);
+    beat.setMessagesReceived(from.messages_received);
   }
   void write(schema::PeerMessage::Builder to, const node_update& from) {
     auto update = to.initNodeUpdate();
@@ -268,7 +270,12 @@ class encoder {
     to.setDropped(from.counts.dropped);
     write_all(to.initInstances(from.instances.size()), from.instances);
     write_all(to.initPublished(from.published.size()), from.published);
-    to.setPackedKeys({from.packed_keys.data(), from.packed_keys.size()});
+    const std::vector<gpu::buffer> pieces = from.packed_keys.pieces();
+    auto positions = to.initPackedKeys(pieces.size());
+    for (unsigned next = 0; const gpu::buffer& piece : pieces) {
+      positions.set(next++, buffers_.size());
+      buffers_.push_back(piece);
+    }
   }
 
   void write(schema::SavedInstance::Builder to, const saved_instance& from) {

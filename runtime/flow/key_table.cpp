@@ -208,8 +208,9 @@ void key_table::consider(cell& changed, run_time now) {
 }
 
 void key_table::note_change(cell& changed) {
-  if (checkpointed_) {
-    changed_.insert(&changed);
+  if (checkpointed_ && changed.change == unchanged) {
+    changed.change = changed_.size();
+    changed_.push_back(&changed);
   }
 }
 
@@ -217,7 +218,11 @@ void key_table::forget(cell& ended) {
   if (ended.stored) {
     ended_.insert(&ended);
   } else {
-    changed_.erase(&ended);
+    if (ended.change != unchanged) {
+      changed_.back()->change = ended.change;
+      changed_[ended.change] = changed_.back();
+      changed_.pop_back();
+    }
     frozen_mail_.erase(&ended);
     ended_.erase(&ended);
     cells_.erase(cells_.find(ended.name));
@@ -266,6 +271,7 @@ void key_table::release(cell& used, bool changed, run_time now) {
 
 void key_table::begin_saving(saved_stage& saved, run_time now) {
   for (cell* each : std::exchange(changed_, {})) {
+    each->change = unchanged;
     each->stored = each->standing.alive || !each->mail.empty();
     if (each->standing.alive && !each->saved) {
       unsaved_.push_back(each);

@@ -19,6 +19,8 @@ namespace spillway {
 /// something to do wait in one line, and go to its back after each turn.
 class key_table {
  public:
+  static constexpr std::uint32_t unchanged = -1;
+
   struct cell : actor_cell {
     std::list<task_queue::entry> mail;
     bool lined = false;
@@ -28,6 +30,8 @@ class key_table {
     run_time alarm_at = never;
     /// A checkpoint has it.
     bool stored = false;
+    /// Its place in `changed_`.
+    std::uint32_t change = unchanged;
   };
 
   /// If `checkpointed`, it keeps track of what has changed.
@@ -120,7 +124,7 @@ class key_table {
   schedule sleepers_;
   schedule alarms_;
 
-  std::unordered_set<cell*> changed_;
+  std::vector<cell*> changed_;
   /// Kept only until a checkpoint has recorded their end.
   std::unordered_set<cell*> ended_;
   std::vector<cell*> unsaved_;

@@ -34,9 +34,7 @@ bool copy_pays(const stage_flow& stage, const instance_pool& pool, run_time now)
 
 // No older task is left to pass while it saves, so the newer ones may hold their producers up.
 bool is_swamped(const stage_flow& stage) {
-  const std::size_t held = stage.held_back.size();
-  return stage.saving && held > 0 &&
-         queue_size{held, held * stage.held_back.back().content.bytes}.reaches(stage.queue.limit());
+  return stage.saving && stage.would_fill_queue(stage.held_back.size());
 }
 
 }  // namespace

@@ -76,10 +76,7 @@ void node_flow::arrive(stage_id id, task_queue::entry arrived) {
   }
   if (is_early) {
     stage.held_back.push_back(std::move(arrived));
-    const std::size_t held = stage.held_back.size();
-    if (planned.drops_oldest && held > 1 &&
-        queue_size{held - 1, (held - 1) * stage.held_back.back().content.bytes}.reaches(
-            stage.queue.limit())) {
+    if (planned.drops_oldest && stage.would_fill_queue(stage.held_back.size() - 1)) {
       drop(id, stage.held_back.front().content);
       stage.held_back.pop_front();
     }

@@ -28,6 +28,11 @@ struct stage_flow {
   /// what a task costs there.
   [[nodiscard]] std::size_t capacity() const;
   [[nodiscard]] std::size_t running() const;
+  /// Whether this many of the tasks held back would, taking each to be as large as the last.
+  [[nodiscard]] bool would_fill_queue(std::size_t held) const {
+    return held > 0 &&
+           queue_size{held, held * held_back.back().content.bytes}.reaches(queue.limit());
+  }
   [[nodiscard]] duration task_cost() const;
   [[nodiscard]] bool instances_have_finished() const;
   [[nodiscard]] bool awaits_outside() const;

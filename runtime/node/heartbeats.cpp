@@ -15,11 +15,7 @@ constexpr std::uint64_t announced_bytes = std::uint64_t{8} << 20;
 heartbeats::heartbeats(int rank, int nodes, duration timeout, outside world)
     : interval_(silence_watch::interval_for(timeout)),
       world_(std::move(world)),
-      watch_(nodes, timeout),
-      written_to_(nodes),
-      in_use_(nodes, rank == 0) {
-  in_use_[0] = rank != 0;
-}
+      watch_(rank, nodes, timeout) {}
 
 void heartbeats::start() {
   thread_ = std::thread([this] { beat(); });
@@ -43,8 +39,7 @@ void heartbeats::about_to_send(int peer, const transport::message& outgoing) {
   }
   {
     const std::scoped_lock lock(mutex_);
-    written_to_[peer] = in_use_[peer] = true;
-    watch_.expect_transfer(peer, bytes);
+    watch_.sent(peer, bytes);
   }
   if (bytes >= announced_bytes) {
     world_.send(peer, {.bytes_following = bytes});
@@ -56,32 +51,26 @@ void heartbeats::began_receiving() {
   receiving_ = true;
 }
 
-void heartbeats::received(int peer, std::uint64_t bytes_following) {
+void heartbeats::received(int peer, std::optional<heartbeat> beat) {
   const std::scoped_lock lock(mutex_);
   receiving_ = false;
-  has_received_ = in_use_[peer] = true;
-  watch_.heard(peer);
-  watch_.expect_transfer(peer, bytes_following);
+  has_received_ = true;
+  if (beat) {
+    watch_.received(peer, *beat);
+  } else {
+    watch_.received(peer);
+  }
 }
 
 void heartbeats::beat() {
   gpu::name_thread("heartbeats");
   std::unique_lock lock(mutex_);
   while (!stop_asked_.wait_for(lock, interval_, [this] { return stopping_; })) {
-    std::vector<int> owed;
-    for (int peer = 0; peer < std::ssize(in_use_); ++peer) {
-      if (!in_use_[peer]) {
-        watch_.heard(peer);
-      } else if (!written_to_[peer]) {
-        owed.push_back(peer);
-      }
-      written_to_[peer] = false;
-    }
     const bool held_up = !std::exchange(has_received_, false) && receiving_;
-    const std::vector<int> silent = held_up ? std::vector<int>() : watch_.tick();
+    const auto [beats, silent] = watch_.tick(held_up);
     lock.unlock();
-    for (const int peer : owed) {
-      world_.send(peer, {});
+    for (const auto& [peer, owed] : beats) {
+      world_.send(peer, owed);
     }
     for (const int peer : silent) {
       world_.fell_silent(peer);

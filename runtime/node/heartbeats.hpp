@@ -3,11 +3,11 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <thread>
-#include <vector>
 
+#include "runtime/cluster/link_watch.hpp"
 #include "runtime/cluster/peer_message.hpp"
-#include "runtime/cluster/silence_watch.hpp"
 #include "transport/messenger.hpp"
 
 namespace spillway {
@@ -34,8 +34,8 @@ class heartbeats {
   void about_to_send(int peer, const transport::message& outgoing);
   /// Between these two nothing else can arrive, so nobody's silence counts.
   void began_receiving();
-  /// `bytes_following` is what the message announced.
-  void received(int peer, std::uint64_t bytes_following);
+  /// With `beat` if the message was one.
+  void received(int peer, std::optional<heartbeat> beat);
 
  private:
   void beat();
@@ -44,12 +44,7 @@ class heartbeats {
   outside world_;
 
   std::mutex mutex_;
-  silence_watch watch_;
-  /// By rank: it has been sent something since the last beat.
-  std::vector<bool> written_to_;
-  /// By rank: the link is rank 0's, or has carried something. Beats on all would grow with the
-  /// square of the nodes.
-  std::vector<bool> in_use_;
+  link_watch watch_;
   bool receiving_ = false;
   /// Since the last beat.
   bool has_received_ = false;

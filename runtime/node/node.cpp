@@ -173,7 +173,7 @@ void node::parts::send(int peer, transport::message outgoing) {
 
 void node::parts::receive(int peer, const transport::message& incoming) {
   pulse.began_receiving();
-  std::uint64_t bytes_following = 0;
+  std::optional<heartbeat> as_beat;
   try {
     peer_message message = codec.decode(incoming, &work.memory());
     if (auto* flow = std::get_if<flow_message>(&message)) {
@@ -181,14 +181,14 @@ void node::parts::receive(int peer, const transport::message& incoming) {
     } else if (auto* piece = std::get_if<transport::collective_piece>(&message)) {
       work.receive(std::move(*piece));
     } else if (auto* beat = std::get_if<heartbeat>(&std::get<control_message>(message))) {
-      bytes_following = beat->bytes_following;
+      as_beat = *beat;
     } else {
       actors.receive(peer, std::get<control_message>(std::move(message)));
     }
   } catch (const std::exception& error) {
     lose_link(peer, error.what());
   }
-  pulse.received(peer, bytes_following);
+  pulse.received(peer, as_beat);
 }
 
 void node::parts::lose_link(int peer, std::string_view cause) {

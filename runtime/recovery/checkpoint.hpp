@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/pipeline/plan.hpp"
+#include "runtime/recovery/packed_instances.hpp"
 
 // What a run commits, and what it starts from again.
 namespace spillway {
@@ -65,13 +66,12 @@ struct saved_stage {
   std::map<std::size_t, versioned_task> published = {};
   /// In a commit, since the last.
   work_counts counts = {};
-  /// In a commit, more instances. As objects, the small ones of many keys would take several times
-  /// the memory that they do while they live.
-  std::vector<std::uint8_t> packed_keys = {};
+  /// In a commit, more instances.
+  packed_instances packed_keys = {};
 
   /// Packs it, unless it has more than fields and timers.
   void add_key(saved_instance instance);
-  /// Packed or not. Throws std::runtime_error if one is damaged.
+  /// Packed or not.
   void for_each_instance(const std::function<void(const saved_instance&)>& visit) const;
 };
 

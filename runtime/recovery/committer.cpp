@@ -154,7 +154,7 @@ void committer::hear(part_snapshot snapshot) {
     stage.position = std::max(stage.position, share.position);
     stage.counts += share.counts;
     move_to_end(share.instances, stage.instances);
-    move_to_end(share.packed_keys, stage.packed_keys);
+    stage.packed_keys.add_all(share.packed_keys);
     stage.published.merge(share.published);
   }
   move_to_end(snapshot.skipped, merged_.skipped);

@@ -113,8 +113,9 @@ TEST_F(journal_file, keeps_keys_whether_they_are_packed_or_not) {
   EXPECT_THAT(read[2].timers, ElementsAre(Pair("close", 5s)));
   EXPECT_THAT(read[3].state.value().tensor("values").values<int>(), ElementsAre(7));
 
-  keys.packed_keys.pop_back();
-  EXPECT_THROW(keys.for_each_instance([](const saved_instance&) {}), std::runtime_error);
+  gpu::buffer cut_short = keys.packed_keys.pieces().back();
+  --cut_short.size;
+  EXPECT_THROW(packed_instances().add_piece(cut_short), std::runtime_error);
 }
 
 TEST_F(journal_file, keeps_every_part_of_an_instance) {

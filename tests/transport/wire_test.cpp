@@ -187,6 +187,7 @@ TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_THAT(crash.strikes, testing::ElementsAre(testing::FieldsAre(1, "a.7", "SIGSEGV", true)));
   EXPECT_THAT(round_trip(broken_link{0, "silent"}), testing::FieldsAre(0, "silent"));
   EXPECT_EQ(round_trip(heartbeat{1ULL << 40}).bytes_following, 1ULL << 40);
+  EXPECT_EQ(round_trip(heartbeat{0, 7}).messages_received, 7U);
 
   const stage_progress stage{.completed = 1,
                              .failed = 2,

@@ -16,7 +16,7 @@ struct PeerMessage {
     endRun @6 :Void;
     collectivePiece @7 :CollectivePiece;
     brokenLink @8 :BrokenLink;
-    heartbeat @9 :UInt64;  # The bytes following.
+    heartbeat @9 :Heartbeat;
   }
 }
 
@@ -31,6 +31,11 @@ struct NodeFailure {
   cause @0 :Text;
   mendable @1 :Bool;
   strikes @2 :List(Strike);
+}
+
+struct Heartbeat {
+  bytesFollowing @0 :UInt64;
+  messagesReceived @1 :UInt64;
 }
 
 struct BrokenLink {
@@ -202,7 +207,7 @@ struct SavedStage {
   emitted @6 :UInt64;
   failed @7 :UInt64;
   dropped @8 :UInt64;
-  packedKeys @9 :Data;  # As `saved_stage` packs them.
+  packedKeys @9 :List(UInt32);  # The buffers that hold the pieces of `packed_instances`.
 }
 
 struct SkippedTask {

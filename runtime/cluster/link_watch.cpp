@@ -1,0 +1,47 @@
+#include "runtime/cluster/link_watch.hpp"
+
+#include <algorithm>
+
+namespace spillway {
+
+link_watch::link_watch(int rank, int nodes, duration timeout)
+    : rank_(rank), links_(nodes), silence_(nodes, timeout) {}
+
+void link_watch::sent(int peer, std::uint64_t bytes) {
+  ++links_[peer].sent;
+  links_[peer].written_to = true;
+  silence_.expect_transfer(peer, bytes);
+}
+
+void link_watch::received(int peer) {
+  ++links_[peer].received;
+  silence_.heard(peer);
+}
+
+void link_watch::received(int peer, heartbeat beat) {
+  link& from = links_[peer];
+  from.acknowledged_by_peer = std::max(from.acknowledged_by_peer, beat.messages_received);
+  silence_.heard(peer);
+  silence_.expect_transfer(peer, beat.bytes_following);
+}
+
+link_watch::findings link_watch::tick(bool deaf) {
+  findings found;
+  for (int peer = 0; peer < std::ssize(links_); ++peer) {
+    link& to = links_[peer];
+    const bool always = (peer == 0) != (rank_ == 0);
+    if (!always && to.acknowledged_by_peer >= to.sent) {
+      silence_.heard(peer);
+    }
+    if (!std::exchange(to.written_to, false) && (always || to.acknowledged < to.received)) {
+      to.acknowledged = to.received;
+      found.beats.emplace_back(peer, heartbeat{.messages_received = to.received});
+    }
+  }
+  if (!deaf) {
+    found.silent = silence_.tick();
+  }
+  return found;
+}
+
+}  // namespace spillway
