@@ -2,69 +2,18 @@
 
 #include <fmt/format.h>
 
-#include <CLI/CLI.hpp>
 #include <spillway/error.hpp>
 #include <spillway/run.hpp>
 
-#include "cli/commands.hpp"
+#include "cli/completion.hpp"
+#include "cli/launch_commands.hpp"
 #include "cli/terminal_text.hpp"
-#include "deploy/core_assignment.hpp"
+
 #include "runtime/host/limits.hpp"
 
 namespace spillway {
 namespace cli {
 namespace {
-
-[[noreturn]] void refuse_unbuilt(std::string_view what) {
-  throw pipeline_error(fmt::format("{} is not available in this version", what));
-}
-
-/// Accepts plain decimal numbers alone: CLI11 would read 010 as eight.
-CLI::Validator count_up_to(int most) {
-  return {[most](const std::string& given) {
-            int count = 0;
-            const bool valid = CLI::detail::lexical_cast(given, count) &&
-                               std::to_string(count) == given && count >= 1 && count <= most;
-            return valid ? ""
-                         : fmt::format("\"{}\" is not a whole number from 1 to {}", given, most);
-          },
-          ""};
-}
-
-void add_plan_flags(CLI::App& command, run_flags& flags) {
-  command.add_option("--nodes", flags.nodes, "Node processes to start on this host (default: 1)")
-      ->type_name("N")
-      ->check(count_up_to(deploy::max_local_nodes));
-  command
-      .add_option("--cores", flags.cores, "Cores for each node (default: all, divided among them)")
-      ->type_name("N")
-      ->check(count_up_to(deploy::max_cores_per_node));
-  command
-      .add_option("--memory", flags.memory,
-                  "What stages may allocate on each device (default: all but some headroom)")
-      ->type_name("SIZE");
-  command.add_option("--policy", flags.changes.policy, "cascade, silo or shared")
-      ->type_name("NAME");
-  command
-      .add_option("--set", flags.changes.settings,
-                  "Change a key of the pipeline, as in stages.source.with.count=10")
-      ->type_name("KEY=VALUE")
-      ->allow_extra_args(false);
-}
-
-void add_run_flags(CLI::App& command, run_flags& flags) {
-  command.add_option("--out", flags.out, "The run folder (default: a new one under ./runs)")
-      ->type_name("DIR");
-  add_plan_flags(command, flags);
-  command.add_flag("--resume", flags.resume, "Carry on from what the run in --out has committed");
-  command
-      .add_option("--node-timeout", flags.node_timeout,
-                  "How long a node may be silent before it is given up (default: 5s)")
-      ->type_name("TIME");
-  command
-      .add_option_function<std::string>("--listen", [](const auto&) { refuse_unbuilt("--listen"); })
-      ->group("");
-}
 
 /// Reads the flags and calls `act`. Whatever goes wrong becomes a message and an exit status.
 int parse_and(CLI::App& app, int argc, const char* const* argv, const std::function<int()>& act) {
@@ -109,14 +58,26 @@ int run_command_line(int argc, const char* const* argv) {
   for (CLI::App* command : {devices, status}) {
     command->add_flag("--json", as_json, "Print JSON");
   }
-  for (const char* name : {"launch", "sim"}) {
-    app.add_subcommand(name)->group("")->preparse_callback(
-        [name](std::size_t) { refuse_unbuilt(fmt::format("`spillway {}`", name)); });
-  }
+  action chosen;
+  add_cluster_commands(app, chosen);
+  CLI::App* const project =
+      app.add_subcommand("new", "Write a small project with a stage of its own");
+  project->add_option("DIR", file, "A new or empty folder")->type_name("")->required();
+  add_completion_command(app, chosen);
+  app.add_subcommand("sim")->group("")->preparse_callback(
+      [](std::size_t) { refuse_unbuilt("`spillway sim`"); });
 
   return parse_and(app, argc, argv, [&] {
+    if (chosen) {
+      return chosen();
+    }
     if (run->parsed()) {
-      return run_pipeline(pipeline::load(file), flags);
+      return flags.member.empty()
+                 ? run_pipeline(deploy::pipeline_source::load(file, flags.changes), flags)
+                 : run_member(file, nullptr, flags);
+    }
+    if (project->parsed()) {
+      return write_new_project(file);
     }
     if (check->parsed()) {
       return check_pipeline(pipeline::load(file), flags);
@@ -136,9 +97,7 @@ int run_command_line(int argc, const char* const* argv) {
 
 int main(const pipeline& stages, int argc, const char* const* argv) {
   CLI::App app("Runs this program's pipeline.");
-  cli::run_flags flags;
-  cli::add_run_flags(app, flags);
-  return cli::parse_and(app, argc, argv, [&] { return cli::run_pipeline(stages, flags); });
+  return cli::parse_and(app, argc, argv, cli::add_program_flags(app, stages, {argv, argv + argc}));
 }
 
 }  // namespace spillway

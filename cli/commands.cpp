@@ -7,33 +7,18 @@
 #include "cli/run_display.hpp"
 #include "cli/terminal_text.hpp"
 #include "deploy/descriptor.hpp"
-#include "deploy/local_launcher.hpp"
-#include "gpu/device.hpp"
+#include "deploy/roster.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/pipeline/setting_reader.hpp"
 
 namespace spillway::cli {
 namespace {
 
-deploy::core_assignment assign_cores(const run_flags& flags) {
-  return deploy::assign_cores(gpu::host_device(), flags.nodes, flags.cores);
-}
-
-plan plan_for(const pipeline& stages, const deploy::core_assignment& cores,
-              const run_flags& flags) {
-  cluster_shape cluster = cores.shape();
-  if (flags.memory) {
-    const setting typed(*flags.memory, place("--memory"));
-    cluster.memory_cap_bytes = setting_reader(typed, "it").byte_count();
+duration timeout_of(const char* flag, const std::optional<std::string>& given, duration usual) {
+  if (!given) {
+    return usual;
   }
-  return make_plan(stages, cluster, flags.changes, deploy::deal_gpus);
-}
-
-duration node_timeout_of(const run_flags& flags) {
-  if (!flags.node_timeout) {
-    return default_node_timeout;
-  }
-  const setting typed(*flags.node_timeout, place("--node-timeout"));
+  const setting typed(*given, place(flag));
   const setting_reader reader(typed, "it");
   if (reader.time_span() < std::chrono::seconds(1)) {
     reader.must_be("at least 1s");
@@ -57,31 +42,42 @@ int print_result(std::string_view text) {
   return exit_done;
 }
 
-int run_pipeline(const pipeline& stages, const run_flags& flags) {
+deploy::lead_settings lead_settings_for(const run_flags& flags) {
+  deploy::lead_settings settings{
+      .out = flags.out,
+      .resume = flags.resume,
+      .nodes = flags.nodes,
+      .cores = flags.cores,
+      .node_timeout = timeout_of("--node-timeout", flags.node_timeout, default_node_timeout),
+      .interface = flags.interface,
+      .start_timeout =
+          timeout_of("--start-timeout", flags.start_timeout, std::chrono::minutes(10))};
+  if (flags.memory) {
+    const setting typed(*flags.memory, place("--memory"));
+    settings.memory_cap_bytes = setting_reader(typed, "it").byte_count();
+  }
+  return settings;
+}
+
+void prepare_process() {
   fill_closed_streams();
   raise_descriptor_limit();
   // A write past `ulimit -f` then fails with an error that names the file.
   std::signal(SIGXFSZ, SIG_IGN);
-  const deploy::core_assignment cores = assign_cores(flags);
+}
+
+int run_pipeline(const deploy::pipeline_source& source, const run_flags& flags, bool tags_stages) {
+  prepare_process();
+  deploy::lead_settings settings = lead_settings_for(flags);
+  settings.tags_stages = tags_stages;
   run_display display(flags.nodes);
-  deploy::invocation run(
-      plan_for(stages, cores, flags), cores,
-      {.out = flags.out,
-       .resume = flags.resume,
-       .node_timeout = node_timeout_of(flags),
-       .plan_again =
-           [&](const cluster_shape& rest) { return make_plan(stages, rest, flags.changes); },
-       .notify = [&](const std::string& line) { display.notice({}, line); }});
-  const auto [report, signal] = deploy::launch_locally(run, display);
-  if (signal != 0) {
-    return exit_interrupted + signal;
-  }
-  return report.at("status") == "done" ? exit_done : exit_failed;
+  return deploy::lead_run(source, settings, display).exit_status();
 }
 
 int check_pipeline(const pipeline& stages, const run_flags& flags) {
-  const deploy::core_assignment cores = assign_cores(flags);
-  std::string text = printable_lines(explain(plan_for(stages, cores, flags)));
+  deploy::roster nodes(flags.nodes, flags.cores, lead_settings_for(flags).memory_cap_bytes);
+  const deploy::core_assignment cores = nodes.cores();
+  std::string text = printable_lines(explain(nodes.plan_for(stages, flags.changes)));
   if (cores.warning) {
     deploy::write_all(STDERR_FILENO, *cores.warning + '\n');
   }

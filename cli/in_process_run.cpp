@@ -5,9 +5,9 @@
 #include <spillway/error.hpp>
 
 #include "cli/terminal_text.hpp"
-#include "deploy/core_assignment.hpp"
+
 #include "deploy/descriptor.hpp"
-#include "gpu/device.hpp"
+
 #include "runtime/host/limits.hpp"
 #include "runtime/pipeline/planner.hpp"
 
@@ -30,17 +30,14 @@ bool holds_gpu_in_process(const planned_stage& stage) {
 
 in_process_run::in_process_run(const pipeline& stages, const run_options& settings,
                                const std::function<void(plan&)>& amend) {
-  const auto cores = deploy::assign_cores(gpu::host_device(), 1, settings.cores);
-  cluster_shape cluster = cores.shape();
-  cluster.memory_cap_bytes = settings.memory_bytes;
-  plan planned = make_plan(stages, cluster, {}, deploy::deal_gpus);
+  deploy::roster nodes(1, settings.cores, settings.memory_bytes);
+  plan planned = nodes.plan_for(stages, {});
   if (amend) {
     amend(planned);
   }
   may_restart_ = !amend && std::ranges::none_of(planned.stages, holds_gpu_in_process);
-  run_.emplace(
-      std::move(planned), cores,
-      deploy::invocation_settings{.out = settings.out, .resume = settings.resume, .notify = show});
+  run_.emplace(std::move(planned), std::move(nodes), folder_.emplace(settings.out, settings.resume),
+               deploy::invocation_settings{.resume = settings.resume, .notify = show});
   start_node();
 }
 

@@ -30,6 +30,7 @@ class in_process_run {
   json await_last_node();
   void end_node();
 
+  std::optional<deploy::run_folder> folder_;
   std::optional<deploy::invocation> run_;
   bool may_restart_ = false;
   /// Guards `node_`, which is null if it could not start or need not, and once it has ended.

@@ -62,6 +62,10 @@ void run_display::printed(int rank, deploy::output_stream stream, std::string_vi
                     tagged(rank, lines));
 }
 
+void run_display::draining() {
+  notice({}, "draining: accepted tasks will complete. Interrupt again to stop at once.");
+}
+
 void run_display::concluded(const json& report, const std::filesystem::path& folder) {
   redraw(false);
   write_all(STDOUT_FILENO, fmt::format("{}run folder:  {}\n", closing_table(report, folder),
@@ -72,7 +76,7 @@ void run_display::concluded(const json& report, const std::filesystem::path& fol
 }
 
 std::string run_display::tagged(std::optional<int> rank, std::string_view lines) const {
-  if (!rank || !tags_nodes_) {
+  if (!rank || (!tags_nodes_ && *rank == 0)) {
     return std::string(lines);
   }
   std::string text;

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <poll.h>
+
+#include <chrono>
+#include <limits>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -7,23 +11,51 @@
 #include <string>
 #include <vector>
 
+#include "deploy/channel_cipher.hpp"
 #include "deploy/descriptor.hpp"
 
 namespace spillway::deploy {
 
 enum class control_kind {
-  // From a node, in this order but for the last four.
+  /// The protocol's version and a challenge. It comes first, and never changes, so that any two
+  /// versions can tell each other theirs.
+  hello,
+
+  // From a node, in this order but for the last five.
   address,  ///< Its address.
   started,
-  ended,     ///< Its part is over, and it will exit. Its `report` and `setback`, if any.
+  ended,     ///< Its part is over, and it will exit. Its `report`, `setback` and `figures`, if any.
   progress,  ///< The report so far.
   notice,    ///< A line for the user.
   error,     ///< Why it cannot go on.
   alive,
-  // From the launcher.
+  leave,  ///< It, or its agent, has had SIGTERM.
+  // To a node.
   addresses,  ///< Every node's, by rank.
   drain,
   lose,  ///< A rank and a cause.
+
+  // From an agent, which also passes on its node's notes.
+  offer,    ///< Who it is.
+  fetch,    ///< The digests of the files that it lacks.
+  ready,    ///< It has loaded the pipeline. What its host has.
+  begun,    ///< What follows is from the node of the last `start`.
+  printed,  ///< Lines of output.
+  logged,   ///< More of a log that the lead cannot see.
+  exited,   ///< How its node ended.
+  // To an agent.
+  welcome,  ///< The pipeline's kit.
+  files,    ///< Those that were asked for.
+  state,    ///< Part of what the next node starts from.
+  start,
+  kill,
+  dismiss,  ///< A `dismissal`, and why if anything is wrong.
+
+  // Between a launcher and a lead that it started by ssh, beside some of the above.
+  invitation,
+  interrupt,  ///< A signal's number.
+  file,       ///< Part of a file of the run folder. True before the first, false after the last.
+  concluded,  ///< The last report.
 };
 
 struct control_note {
@@ -31,35 +63,60 @@ struct control_note {
   json body;
 };
 
-/// One end of the stream socket between the launcher and a node.
+/// One end of a stream between two of a run's processes. A damaged note ends it.
 class control_channel {
  public:
-  explicit control_channel(descriptor socket) : socket_(std::move(socket)) {}
+  using clock = std::chrono::steady_clock;
 
-  /// -1 once closed.
-  [[nodiscard]] int socket() const { return socket_.get(); }
-  void close() { socket_.close(); }
+  explicit control_channel(descriptor socket) : in_(std::move(socket)) {}
+  /// Over two pipes. SIGPIPE must be ignored.
+  control_channel(descriptor in, descriptor out);
+
+  void watch(std::vector<pollfd>& descriptors) const;
+  void close();
+
+  /// Passes over what comes before `mark`, such as a login's greeting.
+  void skip_to(std::string mark) { awaited_mark_ = std::move(mark); }
+  /// For as long as the other end may be a stranger. A sealed note from it lifts the limit too.
+  void accept_only_short_notes() { longest_note_ = 512; }
+  void accept_any_notes() { longest_note_ = std::numeric_limits<note_length>::max(); }
+  /// For all later notes, both ways.
+  void seal(std::string_view token, std::string_view own_challenge,
+            std::string_view other_challenge);
 
   /// From any thread. Does nothing if the other end has gone.
   void send(control_kind kind, const json& body = nullptr);
   /// False if the other end has fallen behind, so that `send` might wait.
   [[nodiscard]] bool has_room() const;
 
-  /// The notes that had come by the time of the call. Never waits.
+  /// Neither of these waits.
+  std::optional<control_note> take_next();
   std::vector<control_note> take_arrived();
-  /// Waits for the next note. Nothing if the other end has gone.
-  std::optional<control_note> receive();
+  /// Nothing if the other end has gone, or the time has come.
+  std::optional<control_note> receive(clock::time_point until = clock::time_point::max());
   /// The other end has gone.
   [[nodiscard]] bool ended() const { return ended_; }
 
  private:
+  using note_length = std::uint32_t;
+
+  [[nodiscard]] int out() const { return out_.get() >= 0 ? out_.get() : in_.get(); }
   void read_arrived();
   std::optional<control_note> take_buffered();
+  std::optional<control_note> give_up();
 
-  descriptor socket_;
+  descriptor in_;
+  descriptor out_;
   std::mutex sending_;
+  std::optional<channel_cipher> sealer_;
+  std::optional<channel_cipher> opener_;
+  std::string awaited_mark_;
+  note_length longest_note_ = std::numeric_limits<note_length>::max();
   std::string unread_;
   bool ended_ = false;
 };
+
+/// Sleeps until one is readable, a signal comes or the time has come.
+void wait_for_any(std::vector<pollfd>& descriptors, control_channel::clock::time_point until);
 
 }  // namespace spillway::deploy

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "deploy/membership/remote_node.hpp"
 #include "deploy/node_main.hpp"
+#include "deploy/node_process.hpp"
 #include "deploy/setback_note.hpp"
 #include "runtime/host/limits.hpp"
 
@@ -24,23 +26,25 @@ constexpr auto quiet_exit_time = 5s;
 
 }  // namespace
 
-generation::generation(invocation& run, stop_requests& requests, launch_observer& observer)
+generation::generation(invocation& run, const surroundings& around)
     : run_(run),
-      requests_(requests),
-      observer_(observer),
+      requests_(around.requests),
+      members_(around.members),
+      observer_(around.observer),
+      wants_tags_(around.wants_tags),
       silence_(run.planned().nodes(), run.node_timeout()),
-      report_(run.report(run_status::running)),
-      start_by_(clock::now() + start_limit) {}
+      report_(run.report(run_status::running)) {}
 
 generation::outcome generation::live() {
   try {
-    fork_nodes();
+    start_nodes();
     while (std::ranges::any_of(nodes_, &member::alive)) {
       wait_for_news();
       for (member& node : nodes_) {
         attend_to(node);
       }
-      obey_signals();
+      members_.attend(run_);
+      drain_if_asked();
       find_frozen();
       enforce_limits();
     }
@@ -48,55 +52,65 @@ generation::outcome generation::live() {
     stop(explain(error));
   }
   for (member& node : nodes_) {
-    node.relay_output(observer_);
+    node.process->relay_output(observer_);
   }
   return conclude();
 }
 
-void generation::fork_nodes() {
-  const pid_t launcher = getpid();
+void generation::start_nodes() {
+  const node_parent parent{getpid(), wants_tags_};
   const auto prepare = [this] {
-    requests_.watch().end();
+    requests_.disown();
+    members_.close_descriptors();
     run_.folder().disown();
-    for (member& earlier : nodes_) {
-      earlier.close_descriptors();
+    for (const member& earlier : nodes_) {
+      earlier.process->close_descriptors();
     }
   };
+  const plan& planned = run_.planned();
   for (node_settings& settings : run_.take_node_settings()) {
-    const int place = settings.rank;
-    const auto body = [&](control_channel& channel) {
-      node_main(run_.planned(), settings, run_.folder(), channel, launcher);
-    };
-    nodes_.emplace_back(run_.planned().cluster.launch_rank(place), run_.folder(), prepare, body)
-        .place = place;
+    const int rank = planned.cluster.launch_rank(settings.rank);
+    const node_files files = node_files::in(run_.folder().path(), rank);
+    settings.interfaces = members_.interfaces_in_use();
+    std::unique_ptr<node_handle> process;
+    if (agent_link* const agent = members_.agent_of(rank)) {
+      process = std::make_unique<remote_node>(*agent, planned.cluster, settings, files.log);
+    } else {
+      process = std::make_unique<node_process>(rank, files, prepare, [&](control_channel& channel) {
+        node_main(planned, settings, files, channel, parent);
+      });
+    }
+    nodes_.push_back({settings.rank, rank, std::move(process)});
   }
+  start_by_ = clock::now() + start_limit;
 }
 
 // It takes in the signals before nodes are reaped, so that no SIGCHLD goes unanswered.
 void generation::wait_for_news() {
-  std::vector<pollfd> descriptors{{.fd = requests_.watch().readable(), .events = POLLIN}};
+  std::vector<pollfd> descriptors;
+
+  members_.watch(descriptors);
   for (const member& node : nodes_) {
-    node.watch(descriptors);
+    node.process->watch(descriptors);
   }
-  const auto next = std::min({start_by_, tick_at_, end_by_, kill_at_, explain_wait_at_});
-  const auto left = std::chrono::ceil<std::chrono::milliseconds>(next - clock::now());
-  poll(descriptors.data(), descriptors.size(), static_cast<int>(std::max(left, 0ms).count()));
-  requests_.update();
+  requests_.wait(std::min({start_by_, tick_at_, end_by_, kill_at_, explain_wait_at_}),
+                 std::move(descriptors));
 }
 
-void generation::obey_signals() {
+void generation::drain_if_asked() {
   if (requests_.wants_stop()) {
     stop("a second signal stopped the run before it had drained");
-  } else if (requests_.signal() != 0 && introduced_ && !std::exchange(draining_, true)) {
-    nodes_.front().channel().send(control_kind::drain);
+  } else if ((requests_.signal() != 0 || members_.wants_change()) && introduced_ &&
+             !std::exchange(draining_, true)) {
+    nodes_.front().process->send(control_kind::drain, nullptr);
   }
 }
 
 void generation::attend_to(member& node) {
   // Reaped first, so that all that it said is read before its end is judged.
-  const std::optional<node_process::ending> ending = node.reap();
-  node.relay_output(observer_);
-  for (control_note& note : node.channel().take_arrived()) {
+  const std::optional<node_handle::ending> ending = node.process->reap();
+  node.process->relay_output(observer_);
+  for (control_note& note : node.process->take_notes()) {
     silence_.heard(node.place);
     hear(node, std::move(note));
   }
@@ -130,13 +144,21 @@ void generation::hear(member& node, control_note note) {
         report_ = std::move(note.body);
         run_.note_progress(report_);
         observer_.progress(report_);
+        members_.observe(run_, report_);
       }
       break;
     case control_kind::notice:
-      observer_.notice(node.rank(), note.body.get<std::string>());
+      observer_.notice(node.rank, note.body.get<std::string>());
       break;
     case control_kind::error:
-      stop(blame(node, "failed: " + note.body.get<std::string>()));
+      give_up_on(node, blame(node, "failed: " + note.body.get<std::string>()));
+      break;
+    case control_kind::leave:
+      if (node.place == 0) {
+        requests_.drain(SIGTERM);
+      } else {
+        members_.let_go(node.rank);
+      }
       break;
     default:
       break;
@@ -152,7 +174,7 @@ void generation::introduce_nodes() {
     addresses.push_back(*node.address);
   }
   for (member& node : nodes_) {
-    node.channel().send(control_kind::addresses, addresses);
+    node.process->send(control_kind::addresses, addresses);
   }
   introduced_ = true;
 }
@@ -166,6 +188,7 @@ void generation::hear_end(member& node, json last_words) {
   if (node.place == 0) {
     report_ = std::move(last_words.at("report"));
     met_ = std::move(met);
+    figures_ = unpack_figures(last_words.value("figures", json::array()), run_.planned());
     end_by_ = clock::now() + end_limit;
     if (has_failed_report()) {
       kill_at_ = clock::now() + (met_ || !died_.empty() ? 0s : failed_exit_limit);
@@ -205,7 +228,8 @@ void generation::enforce_limits() {
     // Those that wait for its address are not to blame.
     auto late = std::ranges::find_if(
         nodes_, [&](const member& node) { return introduced_ ? !node.started : !node.address; });
-    stop(fmt::format("node {} did not start within {} s", late->rank(), start_limit.count()));
+    give_up_on(*late,
+               fmt::format("node {} did not start within {} s", late->rank, start_limit.count()));
   } else if (now >= end_by_) {
     stop(fmt::format("a node did not end within {} s of another", end_limit.count()));
   } else if (now >= explain_wait_at_) {
@@ -215,8 +239,8 @@ void generation::enforce_limits() {
 }
 
 std::string generation::blame(const member& node, const std::string& how) const {
-  return fmt::format("node {} {}{} Its log is {}", node.rank(), how, how.ends_with('.') ? "" : ".",
-                     run_.folder().log_file(node.rank()).string());
+  return fmt::format("node {} {}{} Its log is {}", node.rank, how, how.ends_with('.') ? "" : ".",
+                     node_files::in(run_.folder().path(), node.rank).log.string());
 }
 
 void generation::lose(member& node, const std::string& cause) {
@@ -225,7 +249,7 @@ void generation::lose(member& node, const std::string& cause) {
     stop(cause + "\nA run cannot go on without node 0. Carry on with --resume.");
     return;
   }
-  node.kill();
+  node.process->kill();
   if (coordinator.ended || std::ranges::count(died_, node.place) > 0) {
     return;
   }
@@ -233,10 +257,18 @@ void generation::lose(member& node, const std::string& cause) {
   causes_of_death_.push_back(cause);
   if (coordinator.started) {
     // It answers with the last figures, or says that the run was complete anyway.
-    coordinator.channel().send(control_kind::lose, json::array({node.place, cause}));
+    coordinator.process->send(control_kind::lose, json::array({node.place, cause}));
     end_by_ = std::min(end_by_, clock::now() + run_.node_timeout() + end_limit);
   } else {
     kill_nodes();
+  }
+}
+
+void generation::give_up_on(member& node, const std::string& cause) {
+  if (members_.is_founder(node.rank)) {
+    stop(cause);
+  } else {
+    lose(node, cause);
   }
 }
 
@@ -249,10 +281,10 @@ void generation::stop(const std::string& cause) {
 
 void generation::kill_nodes() {
   for (const member& node : nodes_) {
-    node.send_kill();
+    node.process->send_kill();
   }
   for (member& node : nodes_) {
-    node.kill();
+    node.process->kill();
   }
 }
 
@@ -266,7 +298,7 @@ generation::outcome generation::conclude() {
     met_ = met_.value_or(setback());
     met_->failure.cause = fmt::to_string(fmt::join(causes_of_death_, "\n"));
   }
-  return {std::move(report_), std::move(met_), std::move(died_)};
+  return {std::move(report_), std::move(met_), std::move(died_), std::move(figures_)};
 }
 
 }  // namespace spillway::deploy

@@ -6,13 +6,14 @@
 #include <optional>
 
 #include "deploy/invocation.hpp"
-#include "deploy/node_process.hpp"
+#include "deploy/membership/membership.hpp"
+#include "deploy/node_handle.hpp"
 #include "deploy/stop_requests.hpp"
 #include "runtime/cluster/silence_watch.hpp"
 
 namespace spillway::deploy {
 
-/// One set of node processes on this host, from their forks until all have gone.
+/// One set of node processes, from their start until all have gone.
 class generation {
  public:
   struct outcome {
@@ -21,9 +22,18 @@ class generation {
     std::optional<setback> met;
     /// The ranks that the launcher saw die or freeze.
     std::vector<int> died;
+    /// By rank, if it ended without a setback.
+    std::vector<node_progress> figures = {};
   };
 
-  generation(invocation& run, stop_requests& requests, launch_observer& observer);
+  struct surroundings {
+    stop_requests& requests;
+    membership& members;
+    launch_observer& observer;
+    bool wants_tags = false;
+  };
+
+  generation(invocation& run, const surroundings& around);
 
   /// Call once.
   outcome live();
@@ -32,18 +42,21 @@ class generation {
   using clock = std::chrono::steady_clock;
   static constexpr clock::time_point no_limit = clock::time_point::max();
 
-  struct member : node_process {
-    using node_process::node_process;
-    /// In this generation. `rank()` is the one that it was launched as.
+  struct member {
+    /// In this generation, and as it was launched.
     int place = 0;
+    int rank = 0;
+    std::unique_ptr<node_handle> process;
     std::optional<std::string> address;
     bool started = false;
     bool ended = false;
+
+    [[nodiscard]] bool alive() const { return process && process->alive(); }
   };
 
-  void fork_nodes();
+  void start_nodes();
   void wait_for_news();
-  void obey_signals();
+  void drain_if_asked();
   void attend_to(member& node);
   void hear(member& node, control_note note);
   void introduce_nodes();
@@ -54,6 +67,8 @@ class generation {
   /// `how` continues a sentence that begins with the node.
   [[nodiscard]] std::string blame(const member& node, const std::string& how) const;
   void lose(member& node, const std::string& cause);
+  /// The run goes on without one that has joined it, and fails for any other.
+  void give_up_on(member& node, const std::string& cause);
   void stop(const std::string& cause);
   void kill_nodes();
   [[nodiscard]] bool has_failed_report() const { return report_.at("status") == "failed"; }
@@ -61,7 +76,9 @@ class generation {
 
   invocation& run_;
   stop_requests& requests_;
+  membership& members_;
   launch_observer& observer_;
+  bool wants_tags_;
   std::deque<member> nodes_;
   silence_watch silence_;
 
@@ -71,13 +88,14 @@ class generation {
   std::optional<std::string> failure_;
   /// As rank 0 tells it.
   std::optional<setback> met_;
+  std::vector<node_progress> figures_;
   std::vector<int> died_;
   std::vector<std::string> causes_of_death_;
   /// The nodes have each other's addresses.
   bool introduced_ = false;
   bool draining_ = false;
 
-  clock::time_point start_by_;
+  clock::time_point start_by_ = no_limit;
   clock::time_point tick_at_ = clock::now();
   clock::time_point end_by_ = no_limit;
   clock::time_point kill_at_ = no_limit;

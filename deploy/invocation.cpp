@@ -19,30 +19,20 @@ namespace {
 
 using clock = std::chrono::steady_clock;
 
-cluster_shape without(const cluster_shape& cluster, const std::vector<int>& ranks) {
-  cluster_shape rest = cluster;
-  rest.cores.clear();
-  rest.gpus.clear();
-  rest.launch_ranks.clear();
-  for (int rank = 0; rank < std::ssize(cluster.cores); ++rank) {
-    if (std::ranges::count(ranks, rank) == 0) {
-      rest.cores.push_back(cluster.cores[rank]);
-      rest.launch_ranks.push_back(cluster.launch_rank(rank));
-      if (!cluster.gpus.empty()) {
-        rest.gpus.push_back(cluster.gpus[rank]);
-      }
-    }
-  }
-  return rest;
+[[noreturn]] void fail_for_want_of_nodes(const std::string& cause, const pipeline_error& refusal) {
+  throw run_error(fmt::format(
+      "{}\nThe nodes that are left cannot run the pipeline: {}\nCarry on with --resume.", cause,
+      refusal.what()));
 }
 
 }  // namespace
 
-invocation::invocation(plan planned, core_assignment cores, invocation_settings settings)
+invocation::invocation(plan planned, roster nodes, run_folder& folder, invocation_settings settings)
     : settings_(std::move(settings)),
       plan_(std::move(planned)),
-      cores_(std::move(cores)),
-      folder_(settings_.out, settings_.resume) {
+      nodes_(std::move(nodes)),
+      cores_(nodes_.cores()),
+      folder_(folder) {
   read_journal();
   folder_.forget_last_invocation();
   folder_.try_to_write_status(report(run_status::running));
@@ -108,14 +98,58 @@ std::vector<node_settings> invocation::take_node_settings() {
   return all;
 }
 
+void invocation::carry_on(std::vector<node_progress> figures) {
+  const std::vector<work_counts> counts_before = counts_;
+  read_journal();
+  keep_only_committed(figures, counts_before, counts_);
+  add_generation(history_, plan_, figures, cores_.distinct);
+}
+
+void invocation::plan_for(roster nodes) {
+  plan_ = settings_.plan_again(nodes);
+  nodes_ = std::move(nodes);
+  cores_ = nodes_.cores();
+}
+
+bool invocation::has_node(int rank) const {
+  return std::ranges::count(nodes_.present(), rank, &roster::entry::rank) > 0;
+}
+
+std::optional<std::string> invocation::why_not_add(const roster::entry& joiner) const {
+  if (const auto stage = std::ranges::find_if(plan_.stages, &planned_stage::has_unsaved_state);
+      stage != plan_.stages.end()) {
+    return fmt::format("stage \"{}\" has no `save`, so its work would start over", stage->name);
+  }
+  roster more = nodes_;
+  more.add(joiner);
+  try {
+    settings_.plan_again(more);
+    return std::nullopt;
+  } catch (const pipeline_error& refusal) {
+    return refusal.what();
+  }
+}
+
+void invocation::add(const roster::entry& joiner) {
+  roster more = nodes_;
+  more.add(joiner);
+  plan_for(std::move(more));
+}
+
+void invocation::remove(int rank) {
+  roster rest = nodes_;
+  rest.remove(rank);
+  try {
+    plan_for(std::move(rest));
+  } catch (const pipeline_error& refusal) {
+    fail_for_want_of_nodes(fmt::format("node {} has left", rank), refusal);
+  }
+}
+
 void invocation::recover(const setback& met, const std::vector<int>& died) {
   const node_failure& failure = met.failure;
   strikes_.insert(strikes_.end(), failure.strikes.begin(), failure.strikes.end());
-  const std::vector<work_counts> counts_before = counts_;
-  read_journal();
-  std::vector<node_progress> progress = met.progress;
-  keep_only_committed(progress, counts_before, counts_);
-  add_generation(history_, plan_, progress, cores_.distinct);
+  carry_on(met.progress);
   run_history::recovery recovery{.at = history_.span, .cause = failure.cause};
   std::string outlook = "everything had been committed";
   if (!complete_ && died.empty() && met.suspects.empty()) {
@@ -125,9 +159,7 @@ void invocation::recover(const setback& met, const std::vector<int>& died) {
     try {
       recovery.lost = plan_without(died, met.suspects);
     } catch (const pipeline_error& refusal) {
-      throw run_error(fmt::format(
-          "{}\nThe nodes that are left cannot run the pipeline: {}\nCarry on with --resume.",
-          failure.cause, refusal.what()));
+      fail_for_want_of_nodes(failure.cause, refusal);
     }
     outlook = fmt::format("carrying on from the last commit without node {}",
                           fmt::join(recovery.lost, " and node "));
@@ -160,15 +192,19 @@ std::vector<int> invocation::plan_without(const std::vector<int>& died,
   std::vector<int> launch_ranks(lost.size());
   std::ranges::transform(lost, launch_ranks.begin(),
                          [&](int rank) { return plan_.cluster.launch_rank(rank); });
+  roster rest = nodes_;
+  for (const int rank : launch_ranks) {
+    rest.remove(rank);
+  }
   try {
-    plan_ = settings_.plan_again(without(plan_.cluster, lost));
+    plan_for(std::move(rest));
   } catch (const pipeline_error&) {
     if (!died.empty() || suspects.size() == 1) {
       throw;
     }
     return plan_without({}, {suspects.begin() + 1, suspects.end()});
   }
-  cores_.deal_again(plan_.cluster.cores);
+
   return launch_ranks;
 }
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "deploy/core_assignment.hpp"
 #include "deploy/restart_budget.hpp"
+#include "deploy/roster.hpp"
 #include "deploy/run_folder.hpp"
 #include "runtime/cluster/setback.hpp"
 #include "runtime/node/node.hpp"
@@ -15,11 +15,10 @@
 namespace spillway::deploy {
 
 struct invocation_settings {
-  std::filesystem::path out;
   bool resume = false;
   duration node_timeout = default_node_timeout;
-  /// Plans the same pipeline for fewer nodes, or throws pipeline_error.
-  std::function<plan(const cluster_shape&)> plan_again = {};
+  /// Plans the same pipeline for other nodes, or throws pipeline_error.
+  std::function<plan(roster&)> plan_again = {};
   /// Shows the user a line.
   std::function<void(const std::string&)> notify;
 };
@@ -28,8 +27,8 @@ struct invocation_settings {
 /// says what each starts from, and leaves the starting to a launcher.
 class invocation {
  public:
-  /// Claims the folder and opens its journal. Throws pipeline_error if either is refused.
-  invocation(plan planned, core_assignment cores, invocation_settings settings);
+  /// Opens the journal of `folder`, which must outlive it. Throws pipeline_error if it is refused.
+  invocation(plan planned, roster nodes, run_folder& folder, invocation_settings settings);
 
   /// For the present generation.
   [[nodiscard]] const plan& planned() const { return plan_; }
@@ -46,6 +45,15 @@ class invocation {
   /// Prepares the next generation, once every node of the last has gone, without the ranks that
   /// have `died`. Throws run_error if there can be none.
   void recover(const setback& met, const std::vector<int>& died);
+  /// The same after a generation that was drained, so that nodes can come or go.
+  void carry_on(std::vector<node_progress> figures);
+
+  // These take launch ranks, and the last two are for between generations.
+  [[nodiscard]] bool has_node(int rank) const;
+  [[nodiscard]] std::optional<std::string> why_not_add(const roster::entry& joiner) const;
+  void add(const roster::entry& joiner);
+  /// Throws run_error if the rest cannot run the pipeline.
+  void remove(int rank);
 
   /// Of the earlier generations alone.
   [[nodiscard]] json report(run_status status, const std::string& error = {}) const;
@@ -57,6 +65,8 @@ class invocation {
  private:
   void read_journal();
   void announce() const;
+  /// Throws pipeline_error, and then changes nothing.
+  void plan_for(roster nodes);
   [[nodiscard]] std::uint64_t committed_in(stage_id part) const;
   void spend_restart(const node_failure& failure);
   /// Returns the launch ranks that are left out.
@@ -64,8 +74,9 @@ class invocation {
 
   invocation_settings settings_;
   plan plan_;
+  roster nodes_;
   core_assignment cores_;
-  run_folder folder_;
+  run_folder& folder_;
 
   /// Null once the nodes have it: it may be large.
   std::shared_ptr<restore_point> start_;

@@ -20,6 +20,8 @@ class launch_observer {
   virtual void notice(std::optional<int> rank, std::string_view line) = 0;
   /// Whole lines that a node has printed, each with its newline.
   virtual void printed(int rank, output_stream stream, std::string_view lines) = 0;
+  /// A first signal has come.
+  virtual void draining() = 0;
   /// The last call: every node has gone, and `report` is in `folder`.
   virtual void concluded(const json& report, const std::filesystem::path& folder) = 0;
 };

@@ -1,14 +1,17 @@
 #include "deploy/node_main.hpp"
 
+#include <fmt/format.h>
 #include <sys/prctl.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <iostream>
 #include <thread>
 
 #include "deploy/setback_note.hpp"
+#include "deploy/stage_tags.hpp"
 #include "gpu/host/thread_tuning.hpp"
 #include "runtime/cluster/silence_watch.hpp"
 #include "runtime/host/limits.hpp"
@@ -19,6 +22,7 @@ namespace {
 /// For the signal handler.
 const char* own_pid_file = nullptr;
 pid_t launcher_pid = 0;
+std::atomic<bool> is_asked_to_leave = false;
 
 /// Without the launcher, nobody else would end the processes that stages have started.
 [[noreturn]] void end_process_group() {
@@ -41,6 +45,21 @@ void die_with(pid_t launcher) {
   end_if_orphaned();
 }
 
+/// Slurm and systemd signal every process of a job, and a node that died of it could not drain.
+void leave_on_request() {
+  std::signal(SIGTERM, [](int) { is_asked_to_leave = true; });
+  std::signal(SIGUSR1, [](int) {});
+}
+
+/// For the libraries and programs that stages start. What the user has set stays.
+void state_own_share(const node_settings& settings) {
+  setenv("OMP_NUM_THREADS", std::to_string(settings.cores.size()).c_str(), 0);
+  if (!settings.interfaces.empty()) {
+    setenv("NCCL_SOCKET_IFNAME", fmt::format("={}", fmt::join(settings.interfaces, ",")).c_str(),
+           0);
+  }
+}
+
 /// Lets the launcher tell a frozen node from a busy one, from before it starts until it exits.
 void show_life(control_channel& channel, duration timeout) {
   std::thread([&channel, interval = silence_watch::interval_for(timeout)] {
@@ -48,7 +67,7 @@ void show_life(control_channel& channel, duration timeout) {
     while (true) {
       std::this_thread::sleep_for(interval);
       if (channel.has_room()) {
-        channel.send(control_kind::alive);
+        channel.send(is_asked_to_leave.exchange(false) ? control_kind::leave : control_kind::alive);
       }
     }
   }).detach();
@@ -73,7 +92,8 @@ control_note next_order(control_channel& channel) {
 /// A node, and the thread that passes the launcher's orders to it. Never destroyed.
 class hosted_node {
  public:
-  hosted_node(const plan& planned, const node_settings& settings, control_channel& channel)
+  hosted_node(const plan& planned, const node_settings& settings, control_channel& channel,
+              bool wants_tags)
       : plan_(planned), channel_(channel) {
     node_.emplace(planned, settings,
                   node_observer{.progress =
@@ -87,7 +107,14 @@ class hosted_node {
                                     [&channel](const std::string& line) {
                                       channel.send(control_kind::notice, line);
                                     },
-                                .has_forked = [&] { show_life(channel, settings.node_timeout); }});
+                                .has_forked =
+                                    [&] {
+                                      if (wants_tags) {
+                                        tag_what_stages_print();
+                                      }
+                                      leave_on_request();
+                                      show_life(channel, settings.node_timeout);
+                                    }});
   }
 
   void run() {
@@ -100,6 +127,8 @@ class hosted_node {
     json last_words{{"report", report}};
     if (const setback* met = node_->setback_met()) {
       last_words["setback"] = pack_setback(*met, plan_);
+    } else {
+      last_words["figures"] = pack_figures(node_->last_progress(), plan_);
     }
     channel_.send(control_kind::ended, last_words);
     {
@@ -135,18 +164,18 @@ class hosted_node {
 
 }  // namespace
 
-void node_main(const plan& planned, const node_settings& settings, const run_folder& folder,
-               control_channel& channel, pid_t launcher) {
-  const std::string pid_file = folder.pid_file(planned.cluster.launch_rank(settings.rank));
-  own_pid_file = pid_file.c_str();
-  die_with(launcher);
+void node_main(const plan& planned, const node_settings& settings, const node_files& files,
+               control_channel& channel, node_parent parent) {
+  own_pid_file = files.pid.c_str();
+  die_with(parent.pid);
+  state_own_share(settings);
   static std::array<char, BUFSIZ> line;
   std::setvbuf(stdout, line.data(), _IOLBF, line.size());
 
   std::optional<hosted_node> hosted;
   try {
     gpu::pin_thread(pthread_self(), settings.cores);  // Later threads inherit this.
-    hosted.emplace(planned, settings, channel).run();
+    hosted.emplace(planned, settings, channel, parent.wants_tags).run();
     leave(0);
   } catch (const std::exception& error) {
     channel.send(control_kind::error, explain(error));

@@ -8,9 +8,16 @@
 
 namespace spillway::deploy {
 
-/// The whole life of a node's process, which leads a process group and has no other thread yet.
-/// If `launcher` dies, the group ends at once.
+/// The lead or agent that a node is a fork of.
+struct node_parent {
+  pid_t pid = 0;
+  /// What stages print is to bear their names.
+  bool wants_tags = false;
+};
+
+/// The whole life of a node's process, which leads a process group and has no other thread yet. If
+/// its parent dies, the group ends at once.
 [[noreturn]] void node_main(const plan& planned, const node_settings& settings,
-                            const run_folder& folder, control_channel& channel, pid_t launcher);
+                            const node_files& files, control_channel& channel, node_parent parent);
 
 }  // namespace spillway::deploy

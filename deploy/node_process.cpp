@@ -8,6 +8,8 @@
 #include <cstdio>
 #include <iostream>
 
+#include "deploy/whole_file.hpp"
+
 namespace spillway::deploy {
 namespace {
 
@@ -16,16 +18,16 @@ constexpr std::size_t chunk_bytes = std::size_t{64} << 10;
 
 }  // namespace
 
-node_process::node_process(int rank, const run_folder& folder, const std::function<void()>& prepare,
+node_process::node_process(int rank, node_files files, const std::function<void()>& prepare,
                            const std::function<void(control_channel&)>& body)
-    : rank_(rank), folder_(folder) {
-  const std::string log_file = folder.log_file(rank);
+    : rank_(rank), files_(std::move(files)) {
+  const std::string log_file = files_.log;
   log_ = descriptor(checked(open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
                             "write " + log_file));
   const descriptor no_input(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
   std::array<int, 2> sockets{};
   checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, sockets.data()), "make a socket");
-  channel_.emplace(descriptor(sockets[0]));
+  channel_ = std::make_unique<control_channel>(descriptor(sockets[0]));
   control_channel far_end{descriptor(sockets[1])};
   pipe_ends out = make_pipe();
   pipe_ends error = make_pipe();
@@ -59,7 +61,7 @@ node_process::node_process(int rank, const run_folder& folder, const std::functi
   checked(pid_, "start a process");
   setpgid(pid_, pid_);
   try {
-    folder.write_pid(rank, pid_);
+    write_atomically(files_.pid, std::to_string(pid_) + '\n');
   } catch (...) {
     kill();
     throw;
@@ -69,9 +71,7 @@ node_process::node_process(int rank, const run_folder& folder, const std::functi
 node_process::~node_process() { kill(); }
 
 void node_process::watch(std::vector<pollfd>& descriptors) const {
-  if (!channel_->ended()) {
-    descriptors.push_back({.fd = channel_->socket(), .events = POLLIN});
-  }
+  channel_->watch(descriptors);
   for (const output& from : outputs_) {
     descriptors.push_back({.fd = from.pipe.get(), .events = POLLIN});
   }
@@ -114,7 +114,7 @@ std::optional<node_process::ending> node_process::reap() {
                 describe({exited, end.si_status}, oom_kills_before_)};
 }
 
-void node_process::send_kill() const {
+void node_process::send_kill() {
   if (alive()) {
     ::kill(-pid_, SIGKILL);
     ::kill(pid_, SIGKILL);  // In case a stage has moved it to another group.
@@ -126,7 +126,7 @@ void node_process::kill() {
     return;
   }
   send_kill();
-  unlink(folder_.pid_file(rank_).c_str());
+  unlink(files_.pid.c_str());
   while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
   pid_ = 0;

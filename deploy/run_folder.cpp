@@ -1,13 +1,12 @@
 #include "deploy/run_folder.hpp"
 
-#include <fcntl.h>
 #include <fmt/chrono.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
-#include "deploy/descriptor.hpp"
+#include "deploy/whole_file.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/journal/journal.hpp"
 
@@ -18,25 +17,12 @@ namespace fs = std::filesystem;
 
 fs::path make_default_folder() {
   fs::create_directories("runs");
-  const std::string stem = fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)));
+  const std::string stem = run_folder::default_name();
   fs::path folder = stem;
   for (int attempt = 2; !fs::create_directory(folder); ++attempt) {
     folder = fmt::format("{}-{}", stem, attempt);
   }
   return folder;
-}
-
-void write_atomically(const fs::path& file, std::string_view content) {
-  const fs::path partial =
-      file.parent_path() / fmt::format(".{}.partial", file.filename().string());
-  const std::string action = "write " + file.string();
-  const descriptor out(
-      checked(open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666), action));
-  if (!write_all(out.get(), content) || rename(partial.c_str(), file.c_str()) != 0) {
-    const int cause = errno;
-    unlink(partial.c_str());
-    throw std::system_error(cause, std::generic_category(), "cannot " + action);
-  }
 }
 
 void write_json(const fs::path& file, const json& content) {
@@ -77,9 +63,10 @@ run_folder::run_folder(const fs::path& wanted, bool resume) {
     fs::create_directories(path_);
     if (resume) {
       expect_run_or_nothing(path_, wanted);
-      fs::create_directory(path_ / "nodes");
+      is_new_ = fs::create_directory(path_ / "nodes");
     } else {
       claim_unused(path_, wanted);
+      is_new_ = true;
     }
     path_ = fs::canonical(path_);
   } catch (const fs::filesystem_error& error) {
@@ -91,13 +78,24 @@ run_folder::run_folder(const fs::path& wanted, bool resume) {
   lock_.emplace(path_);
 }
 
+run_folder::~run_folder() {
+  std::error_code left_behind;
+  if (is_new_ && !fs::exists(journal::file_in(path_), left_behind) &&
+      (lock_ || !folder_lock::is_held(path_))) {
+    fs::remove_all(path_ / "nodes", left_behind);
+  }
+}
+
+fs::path run_folder::default_name() {
+  return fmt::format("runs/{:%Y%m%d-%H%M%S}", fmt::localtime(std::time(nullptr)));
+}
+
 fs::path run_folder::report_file(const fs::path& folder) { return folder / "report.json"; }
 fs::path run_folder::status_file(const fs::path& folder) { return folder / "nodes/status.json"; }
-fs::path run_folder::log_file(int rank) const { return path_ / fmt::format("nodes/{}.log", rank); }
-fs::path run_folder::pid_file(int rank) const { return path_ / fmt::format("nodes/{}.pid", rank); }
 
-void run_folder::write_pid(int rank, int pid) const {
-  write_atomically(pid_file(rank), fmt::format("{}\n", pid));
+node_files node_files::in(const fs::path& run_folder, int rank) {
+  return {run_folder / fmt::format("nodes/{}.log", rank),
+          run_folder / fmt::format("nodes/{}.pid", rank)};
 }
 
 void run_folder::write_report(const json& report) const {

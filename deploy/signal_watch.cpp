@@ -22,7 +22,7 @@ void record(int number) {
 signal_watch::signal_watch() : pipe_(make_pipe()) {
   fcntl(pipe_.writer.get(), F_SETFL, O_NONBLOCK);
   signal_pipe = pipe_.writer.get();
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGCHLD, SIGPIPE}) {
+  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGCHLD, SIGPIPE}) {
     struct sigaction former{};
     sigaction(number, nullptr, &former);
     if (number == SIGHUP && former.sa_handler == SIG_IGN) {

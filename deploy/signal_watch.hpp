@@ -8,8 +8,8 @@
 
 namespace spillway::deploy {
 
-/// While it exists, SIGINT, SIGTERM, SIGHUP and SIGCHLD make a descriptor readable, and SIGPIPE is
-/// ignored. A process has at most one.
+/// While it exists, SIGINT, SIGTERM, SIGHUP, SIGUSR1 and SIGCHLD make a descriptor readable, and
+/// SIGPIPE is ignored. A process has at most one.
 class signal_watch {
  public:
   signal_watch();

@@ -39,7 +39,7 @@ struct device {
   std::vector<device_link> links;
 };
 
-/// The part of the host that this process may use. Cores that share no hardware come first.
+/// The part of the host that this process may use, by its affinity and its control groups.
 device host_device();
 
 struct gpu_survey {

@@ -141,7 +141,8 @@ void fetch(ucp_worker_h worker, void* descriptor, transfer& into) {
 
 class messenger::worker {
  public:
-  worker(int rank, credentials own) : rank_(rank), own_(std::move(own)) {
+  worker(int rank, credentials own, const std::vector<std::string>& interfaces)
+      : rank_(rank), own_(std::move(own)), ucx_(interfaces) {
     if (own_.token.empty()) {
       throw std::invalid_argument("a run of several nodes needs a token");
     }
@@ -470,8 +471,8 @@ class messenger::worker {
   std::thread thread_;
 };
 
-messenger::messenger(int rank, credentials own)
-    : worker_(std::make_unique<worker>(rank, std::move(own))) {}
+messenger::messenger(int rank, credentials own, const std::vector<std::string>& interfaces)
+    : worker_(std::make_unique<worker>(rank, std::move(own), interfaces)) {}
 messenger::~messenger() { close(0ms); }
 
 std::string messenger::address() const { return worker_->address(); }

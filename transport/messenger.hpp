@@ -26,7 +26,8 @@ struct message {
 };
 
 /// One node's UCX worker and its endpoints. Messages to a peer arrive whole and in order. It
-/// listens on loopback alone, and uses no CPU while nothing moves.
+/// listens on loopback alone unless it is given network interfaces, and uses no CPU while nothing
+/// moves.
 class messenger {
  public:
   /// Called on the messenger's own thread, one at a time.
@@ -40,7 +41,7 @@ class messenger {
 
   /// Nothing passes either way on a link until the peer has shown the same credentials. What comes
   /// from a process without the token is ignored.
-  messenger(int rank, credentials own);
+  messenger(int rank, credentials own, const std::vector<std::string>& interfaces = {});
   messenger(const messenger&) = delete;
   messenger& operator=(const messenger&) = delete;
   /// Closes without waiting for anything still unsent.

@@ -12,6 +12,8 @@
 #include <thread>
 #include <utility>
 
+#include "transport/transports.hpp"
+
 namespace spillway::transport {
 namespace {
 
@@ -34,11 +36,15 @@ bool dev_shm_is_small() {
   return std::filesystem::space("/dev/shm", absent).available < ample_bytes;
 }
 
-ucp_context_h make_context() {
+ucp_context_h make_context(const std::vector<std::string>& interfaces) {
   ucp_config_t* config = nullptr;
   check(ucp_config_read(nullptr, nullptr, &config), "read its settings");
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp_config_release);
-  check(ucp_config_modify(config, "NET_DEVICES", "lo"), "keep to loopback");
+  if (interfaces.empty() || std::getenv("UCX_NET_DEVICES") == nullptr) {
+    const auto found = interfaces.empty() ? std::vector<ucx_transport>() : find_transports();
+    check(ucp_config_modify(config, "NET_DEVICES", network_devices(interfaces, found).c_str()),
+          "keep to the run's network");
+  }
   // Without this, endpoints that survive a peer's death pass over shared memory.
   check(ucp_config_modify(config, "MM_ERROR_HANDLING", "y"), "use shared memory");
   // Nor do they read large buffers straight from the peer's memory without this. What it gives up
@@ -64,8 +70,8 @@ void check(ucs_status_t status, std::string_view action) {
   }
 }
 
-ucx_worker::ucx_worker() {
-  context_.reset(make_context());
+ucx_worker::ucx_worker(const std::vector<std::string>& interfaces) {
+  context_.reset(make_context(interfaces));
   const ucp_worker_params_t wanted{.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
                                    .thread_mode = UCS_THREAD_MODE_SERIALIZED};
   ucp_worker_h worker = nullptr;

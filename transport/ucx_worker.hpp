@@ -7,17 +7,19 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace spillway::transport {
 
 /// Throws std::runtime_error, saying that UCX cannot do `action`, unless `status` is UCS_OK.
 void check(ucs_status_t status, std::string_view action);
 
-/// A UCX context and worker, set up for active messages between the processes of one host. One
-/// thread uses it at a time, except for `wake`.
+/// A UCX context and worker, set up for active messages between nodes. One thread
+/// uses it at a time, except for `wake`.
 class ucx_worker {
  public:
-  ucx_worker();
+  /// With no network `interfaces`, it keeps to loopback.
+  explicit ucx_worker(const std::vector<std::string>& interfaces);
 
   [[nodiscard]] ucp_worker_h get() const { return worker_.get(); }
   [[nodiscard]] const std::string& address() const { return address_; }

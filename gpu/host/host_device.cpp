@@ -1,4 +1,5 @@
 #include <hwloc.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <memory>
@@ -6,8 +7,25 @@
 #include <utility>
 
 #include "gpu/device.hpp"
+#include "gpu/host/cgroup_limits.hpp"
 
 namespace spillway::gpu {
+namespace {
+
+void keep_within(const cgroup_limits& limits, device& host) {
+  host.memory_bytes = std::min(host.memory_bytes, limits.memory_bytes.value_or(host.memory_bytes));
+  std::vector<int>& cores = host.partitions;
+  if (!limits.cores || *limits.cores >= static_cast<double>(cores.size())) {
+    return;
+  }
+  // From where the kernel put this process, or every container would be pinned to the first cores.
+  static const int first = sched_getcpu();
+  std::ranges::rotate(cores, std::ranges::find(cores, first));
+  // Rounding up would have the kernel pause every lane in each period.
+  cores.resize(std::max<std::size_t>(1, static_cast<std::size_t>(*limits.cores)));
+}
+
+}  // namespace
 
 device host_device() {
   hwloc_topology_t topology = nullptr;
@@ -38,6 +56,7 @@ device host_device() {
   for (hwloc_obj_t thread : threads) {
     host.partitions.push_back(static_cast<int>(thread->os_index));
   }
+  keep_within(own_cgroup_limits(), host);
   return host;
 }
 

@@ -43,9 +43,8 @@ key_table::cell& key_table::find_or_add(const std::string& name) {
     added->name = name;
     const std::string_view lasting = added->name;
     found = cells_.emplace(lasting, std::move(added)).first;
-  } else if (!ended_.empty()) {
-    ended_.erase(found->second.get());
   }
+  mark_ended(*found->second, false);
   return *found->second;
 }
 
@@ -118,7 +117,7 @@ std::vector<task_queue::entry> key_table::take_oldest(std::string_view name, run
 
 void key_table::hear(actor_notice notice, run_time now) {
   const auto found = cells_.find(notice.to.key_name);
-  if (found != cells_.end() && !ended_.contains(found->second.get())) {
+  if (found != cells_.end() && !found->second->ended) {
     found->second->hear(std::move(notice));
     consider(*found->second, now);
   }
@@ -214,17 +213,22 @@ void key_table::note_change(cell& changed) {
   }
 }
 
+void key_table::mark_ended(cell& changed, bool ended) {
+  ended_ -= changed.ended ? 1 : 0;
+  changed.ended = ended;
+  ended_ += ended ? 1 : 0;
+}
+
 void key_table::forget(cell& ended) {
-  if (ended.stored) {
-    ended_.insert(&ended);
-  } else {
+  mark_ended(ended, ended.stored);
+  if (!ended.stored) {
     if (ended.change != unchanged) {
       changed_.back()->change = ended.change;
       changed_[ended.change] = changed_.back();
       changed_.pop_back();
     }
     frozen_mail_.erase(&ended);
-    ended_.erase(&ended);
+
     cells_.erase(cells_.find(ended.name));
   }
 }

@@ -30,6 +30,8 @@ class key_table {
     run_time alarm_at = never;
     /// A checkpoint has it.
     bool stored = false;
+    /// It is kept only until a checkpoint has recorded its end.
+    bool ended = false;
     /// Its place in `changed_`.
     std::uint32_t change = unchanged;
   };
@@ -100,7 +102,7 @@ class key_table {
   [[nodiscard]] bool is_still() const { return line_.empty() && busy_ == 0 && !awaits_outside(); }
   /// Some instance sleeps, or has deferred tasks.
   [[nodiscard]] bool awaits_outside() const { return awaiting_ > 0; }
-  [[nodiscard]] bool has_finished() const { return closed_ && cells_.size() == ended_.size(); }
+  [[nodiscard]] bool has_finished() const { return closed_ && cells_.size() == ended_; }
   [[nodiscard]] queue_size waiting() const { return waiting_; }
   /// The part of `waiting` that was made on this node and fills its queue.
   [[nodiscard]] queue_size made_here() const { return made_here_; }
@@ -112,6 +114,7 @@ class key_table {
   void consider(cell& changed, run_time now);
   void note_change(cell& changed);
   void forget(cell& ended);
+  void mark_ended(cell& changed, bool ended);
   void count(const task_queue::entry& letter, int sign);
 
   const planned_stage* stage_;
@@ -125,8 +128,7 @@ class key_table {
   schedule alarms_;
 
   std::vector<cell*> changed_;
-  /// Kept only until a checkpoint has recorded their end.
-  std::unordered_set<cell*> ended_;
+  std::size_t ended_ = 0;
   std::vector<cell*> unsaved_;
   std::unordered_set<cell*> frozen_mail_;
 

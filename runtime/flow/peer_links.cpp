@@ -72,11 +72,15 @@ double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const
 }
 
 std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& queue,
-                                             duration task_cost) const {
+                                             duration task_cost, bool may_burst) const {
+  const auto reluctance = [&](int peer) {
+    return std::pair(plan_.cluster.is_burst(peer), crowding(stage, peer, 1));
+  };
   std::optional<int> best;
   for (const int peer : entry_ranks(plan_.stages[stage])) {
-    if (peer != rank_ && has_room(stage, peer, queue, task_cost) &&
-        (!best || crowding(stage, peer, 1) < crowding(stage, *best, 1))) {
+    if (peer != rank_ && (may_burst || !plan_.cluster.is_burst(peer)) &&
+        has_room(stage, peer, queue, task_cost) &&
+        (!best || reluctance(peer) < reluctance(*best))) {
       best = peer;
     }
   }
@@ -106,7 +110,7 @@ bool peer_links::forward(stage_id stage, int peer, task_line& tasks, const task_
 bool peer_links::route(stage_id stage, task_queue& queue) {
   const std::size_t before = queue.movable();
   while (queue.movable() > 0) {
-    const std::optional<int> peer = least_crowded(stage, queue, remote_costs_[stage]);
+    const std::optional<int> peer = least_crowded(stage, queue, remote_costs_[stage], true);
     if (!peer) {
       break;
     }
@@ -124,7 +128,7 @@ bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_t
     // Until a first task has been timed, the wait so far is the only sign of what one costs.
     const duration cost = pace.task_cost > 0ns ? pace.task_cost : waited;
     const duration handling = handling_cost(queue.front());
-    const std::optional<int> peer = least_crowded(stage, queue, cost);
+    const std::optional<int> peer = least_crowded(stage, queue, cost, waited >= patience);
     if (!peer || cost <= handling) {
       break;
     }

@@ -75,8 +75,9 @@ class peer_links {
                               duration task_cost) const;
   /// How many tasks for each of its partitions would be ahead of one sent to `peer`.
   [[nodiscard]] double crowding(stage_id stage, int peer, std::size_t assumed) const;
+  /// Of the peers with room. A burst node only if it `may_burst`, and no other has any.
   [[nodiscard]] std::optional<int> least_crowded(stage_id stage, const task_queue& queue,
-                                                 duration task_cost) const;
+                                                 duration task_cost, bool may_burst) const;
   void deliver(stage_id stage, int peer, parcel sent);
   void send_latest(subscription& to, stage_id stage, std::size_t output,
                    const versioned_task& latest);

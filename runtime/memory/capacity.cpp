@@ -10,8 +10,11 @@
 namespace spillway {
 
 std::size_t usable_bytes(const cluster_shape& cluster, int rank, device_id device) {
-  const std::size_t memory =
-      device == host_device_id ? cluster.host_memory_bytes : cluster.gpu(rank, device).memory_bytes;
+  if (device == host_device_id && cluster.host_memory_bytes.empty()) {
+    return unlimited_bytes;
+  }
+  const std::size_t memory = device == host_device_id ? cluster.host_memory_bytes[rank]
+                                                      : cluster.gpu(rank, device).memory_bytes;
   if (memory == 0) {
     return unlimited_bytes;
   }

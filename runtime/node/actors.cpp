@@ -66,7 +66,13 @@ struct node_actors::cast {
   void obey(const control_message& order);
   void announce(const coordinator::announcement& news);
   [[nodiscard]] json report() const;
-  void end(json final_report, std::optional<setback> met = {});
+  void end(json final_report, std::optional<setback> met = {},
+           std::vector<node_progress> figures = {});
+  /// For a run that begins now, with its clock where the last commit left it.
+  [[nodiscard]] std::chrono::system_clock::time_point origin() const {
+    return std::chrono::system_clock::now() -
+           (settings.restored ? settings.restored->time : run_time());
+  }
   [[nodiscard]] std::string name_of(int rank) const {
     return "node " + std::to_string(planned.cluster.launch_rank(rank));
   }
@@ -217,7 +223,8 @@ caf::behavior node_actors::cast::take_part(caf::event_based_actor* self) {
 
 void node_actors::cast::obey(const control_message& order) {
   if (const auto* begin = std::get_if<begin_run>(&order)) {
-    work.begin(begin->origin);
+    // The time that this message took is likely less than two hosts' clocks differ by.
+    work.begin(settings.shares_clock ? begin->origin : origin());
   } else if (std::holds_alternative<drain_run>(order)) {
     work.drain();
   } else if (std::holds_alternative<end_run>(order)) {
@@ -237,10 +244,7 @@ caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
         self->delayed_send(self, update_interval, tick_atom::value);
       },
       [this](int rank, const control& message) {
-        // A run that begins now has its clock where the last commit left it.
-        const auto origin = std::chrono::system_clock::now() -
-                            (settings.restored ? settings.restored->time : run_time());
-        announce(run_state.receive(rank, std::move(*message), origin));
+        announce(run_state.receive(rank, std::move(*message), origin()));
       },
       [this](drain_atom) { announce(run_state.drain()); },
       [this](lose_atom, int rank, const std::string& cause) {
@@ -260,7 +264,7 @@ void node_actors::cast::announce(const coordinator::announcement& news) {
     world.notice(*line);
   }
   if (run_state.has_ended() && !ended) {
-    end(report(), run_state.setback_met());
+    end(report(), run_state.setback_met(), run_state.progress());
   }
 }
 
@@ -277,9 +281,10 @@ void node_actors::cast::tell_coordinator(control_message message) {
   }
 }
 
-void node_actors::cast::end(json final_report, std::optional<setback> met) {
+void node_actors::cast::end(json final_report, std::optional<setback> met,
+                            std::vector<node_progress> figures) {
   if (!ended.exchange(true)) {
-    world.ended(std::move(final_report), std::move(met));
+    world.ended(std::move(final_report), std::move(met), std::move(figures));
   }
 }
 

@@ -28,8 +28,9 @@ class node_actors {
     std::function<void(int peer, const peer_message&)> send;
     std::function<void(const json& report)> progress;
     std::function<void(const std::string& line)> notice;
-    /// Once. The report is null except on rank 0.
-    std::function<void(json report, std::optional<setback> met)> ended;
+    /// Once. The report and the figures are empty except on rank 0.
+    std::function<void(json report, std::optional<setback> met, std::vector<node_progress> figures)>
+        ended;
   };
 
   /// The references must outlive it.

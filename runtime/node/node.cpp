@@ -40,6 +40,7 @@ struct node::parts {
   spdlog::logger log;
   std::promise<json> report;
   std::optional<setback> met;
+  std::vector<node_progress> last_progress;
   std::atomic<std::uint64_t> messages_sent = 0;
   /// It forks, so it comes before all that start threads.
   workers::worker_pool pool;
@@ -76,7 +77,9 @@ node::parts::parts(const plan& planned, node_settings own, node_observer watcher
               .progress = observer.progress,
               .notice = [this](const std::string& line) { notify(line); },
               .ended =
-                  [this](json final_report, std::optional<setback> cause) {
+                  [this](json final_report, std::optional<setback> cause,
+                         std::vector<node_progress> figures) {
+                    last_progress = std::move(figures);
                     met = std::move(cause);
                     report.set_value(std::move(final_report));
                   }}) {
@@ -106,7 +109,8 @@ std::unique_ptr<transport::messenger> node::parts::open_messenger() const {
   return std::make_unique<transport::messenger>(
       settings.rank,
       transport::credentials{
-          .run_id = settings.run_id, .token = settings.token, .terms = wire_terms(run_plan)});
+          .run_id = settings.run_id, .token = settings.token, .terms = wire_terms(run_plan)},
+      settings.interfaces);
 }
 
 engine::listener node::parts::engine_listener() {
@@ -250,5 +254,7 @@ json node::wait() {
 }
 
 const setback* node::setback_met() const { return parts_->met ? &*parts_->met : nullptr; }
+
+const std::vector<node_progress>& node::last_progress() const { return parts_->last_progress; }
 
 }  // namespace spillway

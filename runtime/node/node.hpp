@@ -13,6 +13,7 @@
 
 namespace spillway {
 
+struct node_progress;
 struct run_history;
 struct setback;
 
@@ -36,6 +37,10 @@ struct node_settings {
   std::shared_ptr<const run_history> history = {};
   /// How long a peer may be silent.
   duration node_timeout = default_node_timeout;
+  /// The network interfaces that peers are reached through. With none, it keeps to loopback.
+  std::vector<std::string> interfaces = {};
+  /// Its host's clock is rank 0's.
+  bool shares_clock = true;
 };
 
 /// Called from the node's threads.
@@ -74,6 +79,8 @@ class node {
   /// After `wait`: null unless new nodes might carry on. Other ranks than 0 have one if they were
   /// cut off from it.
   [[nodiscard]] const setback* setback_met() const;
+  /// After `wait`, on rank 0: the nodes' last figures.
+  [[nodiscard]] const std::vector<node_progress>& last_progress() const;
 
  private:
   struct parts;

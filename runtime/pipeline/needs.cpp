@@ -108,6 +108,8 @@ std::vector<int> allowed_ranks(const stage_entry& stage, const cluster_shape& cl
   if (!nodes) {
     ranks.resize(node_count);
     std::iota(ranks.begin(), ranks.end(), 0);
+    std::erase_if(ranks,
+                  [&](int rank) { return cluster.is_burst(rank) && !stage.planned.may_burst; });
     return ranks;
   }
   for (const setting_reader& item : nodes->items()) {

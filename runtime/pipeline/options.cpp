@@ -163,12 +163,14 @@ std::unique_ptr<detail::any_stage> stage_maker::operator()() const {
   return recipe_->type.make(options(std::make_shared<detail::options_state>(recipe_)));
 }
 
-std::vector<std::string> stage_maker::check() const {
+void stage_maker::check(const std::function<void(const std::string& key)>& read_path) const {
   const auto state = std::make_shared<detail::options_state>(recipe_);
   const place& where = recipe_->with.where();
   try {
     recipe_->type.make(options(state));
+    std::ranges::for_each(state->asked_as_paths(), read_path);
   } catch (const std::exception& error) {
+    std::ranges::for_each(state->asked_as_paths(), read_path);
     // What `options` throws has its place already.
     if (std::string_view(error.what()).find(": " + recipe_->owner) != std::string_view::npos) {
       throw pipeline_error(error.what());
@@ -185,7 +187,6 @@ std::vector<std::string> stage_maker::check() const {
                       asked.empty() ? "This stage takes none." : suggest(entry.key(), asked)));
     }
   }
-  return state->asked_as_paths();
 }
 
 }  // namespace spillway

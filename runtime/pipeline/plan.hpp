@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <map>
@@ -21,6 +22,9 @@ using stage_id = std::size_t;
 using device_id = std::size_t;
 inline constexpr device_id host_device_id = 0;
 
+/// In a live run.
+inline constexpr int max_nodes = 1024;
+
 /// What a pipeline is planned for.
 struct cluster_shape {
   /// The cores of each node, by rank.
@@ -29,13 +33,19 @@ struct cluster_shape {
   std::vector<std::vector<gpu::device>> gpus = {};
   /// If there are none, a sentence that says why.
   std::string why_no_gpu = {};
-  /// The host memory of each node. Zero if unknown.
-  std::size_t host_memory_bytes = 0;
+  /// The host memory of each node, by rank. Empty if unknown.
+  std::vector<std::size_t> host_memory_bytes = {};
   /// What the user allows stages to allocate on each device. Zero if nothing was said.
   std::size_t memory_cap_bytes = 0;
-  /// Once nodes have been lost, the rank that each one left was launched as, which is the one that
-  /// users see. The runtime numbers them afresh from 0. Empty while none has been.
+  /// Once nodes have come or gone, the rank that each was launched as, which is the one that users
+  /// see. The runtime numbers them afresh from 0. Empty until then.
   std::vector<int> launch_ranks = {};
+  /// The ranks that take overflow alone, and take it last. Ascending.
+  std::vector<int> burst_ranks = {};
+
+  [[nodiscard]] bool is_burst(int rank) const {
+    return std::binary_search(burst_ranks.begin(), burst_ranks.end(), rank);
+  }
 
   [[nodiscard]] int launch_rank(int rank) const {
     return launch_ranks.empty() ? rank : launch_ranks[rank];
@@ -139,6 +149,8 @@ struct planned_stage {
   /// The unfinished tasks that an instance may hold.
   std::size_t concurrency = 1;
   bool drops_oldest = false;
+  /// Burst nodes may run it.
+  bool may_burst = false;
 
   std::size_t retries = 2;
   bool skips_failures = false;
@@ -174,6 +186,15 @@ struct planned_stage {
   }
 };
 
+/// How a run gets more nodes while overflow lasts.
+struct burst_settings {
+  /// For `sh`. It adds one node.
+  std::string command;
+  int nodes = 0;
+  duration after = std::chrono::seconds(10);
+  duration idle = std::chrono::seconds(60);
+};
+
 /// A pipeline that has been checked, and placed on a cluster. Every node works from an equal copy.
 struct plan {
   std::string name;
@@ -184,6 +205,7 @@ struct plan {
   /// The settings that decide what the pipeline computes, by dotted key. A resumed run, and every
   /// node of one, must have the same.
   std::map<std::string, std::string> definition = {};
+  burst_settings burst = {};
 
   [[nodiscard]] int nodes() const { return static_cast<int>(cluster.cores.size()); }
 };

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
 #include "runtime/memory/capacity.hpp"
 #include "runtime/pipeline/availability.hpp"
+#include "runtime/pipeline/burst.hpp"
 #include "runtime/pipeline/definition.hpp"
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
@@ -36,7 +38,7 @@ void apply_overrides(setting& document, const overrides& changes) {
 void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   constexpr std::string_view owner = "[pipeline]: ";
   check_keys(setting_reader(header, "pipeline").table(), owner,
-             {"name", "policy", "policy_with", "plugins"});
+             {"name", "policy", "policy_with", "plugins", "burst"});
   refuse_unavailable(header, owner);
   if (const setting* name = header.find("name")) {
     const setting_reader reader(*name, "the pipeline's name");
@@ -47,6 +49,9 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   }
   if (const setting* policy = header.find("policy")) {
     planned.policy = setting_reader(*policy, "the policy").one_of(policy_names());
+  }
+  if (const setting* burst = header.find("burst")) {
+    planned.burst = read_burst(*burst);
   }
   if (const setting* plugins = header.find("plugins")) {
     for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {
@@ -76,32 +81,89 @@ std::vector<stage_entry> read_stages(const detail::description& described,
   return stages;
 }
 
+/// A pipeline that has been read and connected. Its entries point into its description.
+struct draft {
+  draft(const pipeline& stages, const overrides& changes)
+      : described(detail::pipeline_access::description_of(stages)) {
+    if (!described.mistakes.empty()) {
+      throw pipeline_error(described.mistakes.front());
+    }
+    apply_overrides(described.document, changes);
+    check_keys(described.document, "at the top level ", {"pipeline", "stages"});
+    read_header(*described.document.find("pipeline"), planned, catalog);
+    entries = read_stages(described, catalog);
+    connect(entries);
+    for (stage_entry& entry : entries) {
+      entry.planned.may_burst = may_burst(entry);
+    }
+  }
+
+  detail::description described;
+  plan planned{.name = described.default_name, .policy = "cascade"};
+  stage_catalog catalog;
+  std::vector<stage_entry> entries;
+};
+
+std::string quoted_key(const std::string& key) {
+  return json(key).dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
 }  // namespace
+
+pipeline_outline make_outline(const pipeline& stages, const overrides& changes) {
+  const draft read(stages, changes);
+  pipeline_outline outline{.name = read.planned.name,
+                           .plugins = read.catalog.plugin_files(),
+                           .mentions_gpu = std::ranges::any_of(read.entries, mentions_gpu)};
+  if (changes.trusts_options) {
+    return outline;
+  }
+  for (const stage_entry& entry : read.entries) {
+    std::vector<std::string> paths;
+    try {
+      check_options(entry, paths);
+    } catch (const pipeline_error& refusal) {
+      outline.refusal = outline.refusal.value_or(refusal.what());
+    }
+    const setting* with = entry.table->find("with");
+    for (const std::string& key : paths) {
+      if (const setting* path = with != nullptr ? with->find(key) : nullptr) {
+        outline.inputs[fmt::format("stages.{}.with.{}", quoted_key(entry.table->key()),
+                                   quoted_key(key))] =
+            setting_reader(*path, entry.owner() + key).input_path();
+      }
+    }
+    define_stage(outline.definition, entry, paths, read.described.document.where());
+  }
+  if (outline.refusal) {
+    outline.definition.clear();
+  }
+  return outline;
+}
 
 plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes,
                const gpu_finder& find_gpus) {
   if (cluster.cores.empty() || std::ranges::min(cluster.cores) < 1) {
     throw pipeline_error("a run needs at least one node, and each node at least one core");
   }
-  detail::description described = detail::pipeline_access::description_of(stages);
-  if (!described.mistakes.empty()) {
-    throw pipeline_error(described.mistakes.front());
-  }
-  apply_overrides(described.document, changes);
-  check_keys(described.document, "at the top level ", {"pipeline", "stages"});
-
-  plan planned{.name = described.default_name, .policy = "cascade", .cluster = cluster};
-  stage_catalog catalog;
-  read_header(*described.document.find("pipeline"), planned, catalog);
-  std::vector<stage_entry> entries = read_stages(described, catalog);
-  connect(entries);
+  draft read(stages, changes);
+  plan planned = std::move(read.planned);
+  planned.cluster = cluster;
+  std::vector<stage_entry>& entries = read.entries;
   if (find_gpus && std::ranges::any_of(entries, mentions_gpu)) {
     find_gpus(planned.cluster);
   }
   const std::vector<stage_needs> needs = check_needs(entries, planned.cluster);
   for (stage_entry& entry : entries) {
-    define_stage(planned.definition, entry, check_options(entry), described.document.where());
+    std::vector<std::string> paths;
+    if (!changes.trusts_options) {
+      check_options(entry, paths);
+    }
+    define_stage(planned.definition, entry, paths, read.described.document.where());
     planned.stages.push_back(std::move(entry.planned));
+  }
+  if (!changes.definition.empty()) {
+    planned.definition = changes.definition;
   }
   seat_stages(planned, needs);
   for (stage_id stage = 0; stage < entries.size(); ++stage) {

@@ -15,7 +15,26 @@ struct overrides {
   std::string policy;
   /// Each `--set KEY=VALUE`, in order.
   std::vector<std::string> settings;
+  /// For a copy of a pipeline, whose paths differ: the original's `plan::definition`.
+  std::map<std::string, std::string> definition = {};
+  /// Another host has checked the stages' options, and this one may lack their inputs.
+  bool trusts_options = false;
 };
+
+/// What can be known of a pipeline without a cluster.
+struct pipeline_outline {
+  std::string name;
+  std::vector<std::filesystem::path> plugins;
+  /// By the key that `--set` has for each.
+  std::map<std::string, std::filesystem::path> inputs;
+  bool mentions_gpu = false;
+  /// Why a stage cannot be made on this host, if one cannot. The definition is then empty.
+  std::optional<std::string> refusal;
+  std::map<std::string, std::string> definition;
+};
+
+/// Throws a pipeline_error for a mistake that no other host could overlook.
+pipeline_outline make_outline(const pipeline& stages, const overrides& changes);
 
 /// Adds the GPUs to a cluster. Finding them takes seconds, so it is done only if a stage has a use
 /// for one.

@@ -39,20 +39,6 @@ std::vector<int> sites_on(const std::vector<site>& sites, const std::vector<int>
   return found;
 }
 
-std::size_t most_sites(const planned_stage& stage) {
-  if (takes_rounds(stage)) {
-    return stage.replicas;
-  }
-
-  const bool is_followed = std::ranges::any_of(
-      stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
-  // On several nodes, a part-filled batch might never be sent the rest.
-  const bool insists = stage.batch_least > 1 && !stage.batch_wait && !stage.deadline && !stage.key;
-  return stage.gather || is_followed || insists
-             ? 1
-             : stage.instances.value_or(std::numeric_limits<std::size_t>::max());
-}
-
 /// For each stage, those that it shares an edge with.
 std::vector<std::vector<stage_id>> neighbours_in(const plan& planned) {
   std::vector<std::vector<stage_id>> neighbours(planned.stages.size());
@@ -209,6 +195,20 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
 }
 
 }  // namespace
+
+std::size_t most_sites(const planned_stage& stage) {
+  if (takes_rounds(stage)) {
+    return stage.replicas;
+  }
+
+  const bool is_followed = std::ranges::any_of(
+      stage.outputs, [](const planned_output& output) { return !output.followers.empty(); });
+  // On several nodes, a part-filled batch might never be sent the rest.
+  const bool insists = stage.batch_least > 1 && !stage.batch_wait && !stage.deadline && !stage.key;
+  return stage.gather || is_followed || insists
+             ? 1
+             : stage.instances.value_or(std::numeric_limits<std::size_t>::max());
+}
 
 void seat_stages(plan& planned, const std::vector<stage_needs>& needs) {
   seat_kind(planned, needs, device_kind::cpu);

@@ -58,7 +58,7 @@ stage_catalog::stage_catalog() {
 }
 
 void stage_catalog::load_plugin(const setting_reader& entry) {
-  const fs::path file = locate(entry);
+  const fs::path file = files_.emplace_back(locate(entry));
   void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     entry.refuse(fmt::format("names \"{}\", which cannot be loaded: {}", entry.text(), dlerror()));

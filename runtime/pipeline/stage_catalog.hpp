@@ -18,6 +18,8 @@ class stage_catalog final : private registry {
   /// may refer to its code long after the plan is gone.
   void load_plugin(const setting_reader& entry);
 
+  /// The file of each entry so far.
+  [[nodiscard]] const std::vector<std::filesystem::path>& plugin_files() const { return files_; }
   [[nodiscard]] const detail::stage_type& find(const setting_reader& uses) const;
 
  private:
@@ -30,6 +32,7 @@ class stage_catalog final : private registry {
 
   std::map<std::string, provided_type> types_;
   std::set<void*> libraries_;
+  std::vector<std::filesystem::path> files_;
   /// Who is adding stages now.
   std::string provider_ = "Spillway itself";
 };

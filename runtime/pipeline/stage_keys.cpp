@@ -314,8 +314,9 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   return stage;
 }
 
-std::vector<std::string> check_options(const stage_entry& stage) {
-  return stage.planned.make.target<stage_maker>()->check();
+void check_options(const stage_entry& stage, std::vector<std::string>& input_paths) {
+  stage.planned.make.target<stage_maker>()->check(
+      [&](const std::string& key) { input_paths.push_back(key); });
 }
 
 }  // namespace spillway

@@ -12,7 +12,7 @@ stage_entry read_stage(const setting& table, const detail::description& describe
                        const stage_catalog& catalog);
 
 /// Makes the stage once, which checks its options. Last of all, since a constructor may be slow.
-/// Returns the options that it reads as input paths.
-std::vector<std::string> check_options(const stage_entry& stage);
+/// Appends the options that it reads as input paths, even if it is refused.
+void check_options(const stage_entry& stage, std::vector<std::string>& input_paths);
 
 }  // namespace spillway

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <spillway/detail/stage_type.hpp>
 #include <string>
-#include <vector>
 
 #include "runtime/pipeline/setting.hpp"
 
@@ -18,8 +18,8 @@ class stage_maker {
   std::unique_ptr<detail::any_stage> operator()() const;
 
   /// Makes one instance, and refuses whatever goes wrong and any option that it did not ask for.
-  /// Returns the options that it read as input paths.
-  [[nodiscard]] std::vector<std::string> check() const;
+  /// Calls `read_path` with each option that it read as an input path, even then.
+  void check(const std::function<void(const std::string& key)>& read_path) const;
 
   struct recipe;
 

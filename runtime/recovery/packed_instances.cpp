@@ -1,5 +1,7 @@
 #include "runtime/recovery/packed_instances.hpp"
 
+#include <zlib.h>
+
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -72,20 +74,35 @@ saved_instance unpack_next(byte_span& rest) {
   return instance;
 }
 
-byte_span bytes_of(const gpu::buffer& piece) {
-  return {reinterpret_cast<const std::uint8_t*>(piece.data.get()), piece.size};
-}
+constexpr std::size_t piece_bytes = std::size_t{32} << 10;
 
 gpu::buffer piece_of(byte_span bytes) {
-  gpu::buffer piece = gpu::allocate_host(bytes.size());
-  std::ranges::copy(std::as_bytes(bytes), piece.data.get());
+  std::vector<std::uint8_t> squeezed(compressBound(bytes.size()));
+  uLongf size = squeezed.size();
+  if (compress2(squeezed.data(), &size, bytes.data(), bytes.size(), Z_BEST_SPEED) != Z_OK) {
+    throw std::bad_alloc();
+  }
+  gpu::buffer piece = gpu::allocate_host(size);
+  std::ranges::copy(std::as_bytes(std::span(squeezed).first(size)), piece.data.get());
   return piece;
+}
+
+void unpack_all(const gpu::buffer& piece, const std::function<void(const saved_instance&)>& visit) {
+  std::vector<std::uint8_t> bytes(piece_bytes + 3 * sizeof(part_length) +
+                                  std::numeric_limits<part_length>::max());
+  uLongf size = bytes.size();
+  if (uncompress(bytes.data(), &size, reinterpret_cast<const Bytef*>(piece.data.get()),
+                 piece.size) != Z_OK) {
+    throw std::runtime_error("saved instances are damaged");
+  }
+  for (byte_span rest = byte_span(bytes).first(size); !rest.empty();) {
+    visit(unpack_next(rest));
+  }
 }
 
 }  // namespace
 
 bool packed_instances::try_to_add(const saved_instance& instance) {
-  constexpr std::size_t piece_bytes = std::size_t{32} << 10;
   const bool packed = try_to_pack(instance, open_);
   if (open_.size() >= piece_bytes) {
     full_.push_back(piece_of(open_));
@@ -99,9 +116,7 @@ void packed_instances::add_all(const packed_instances& more) {
 }
 
 void packed_instances::add_piece(gpu::buffer piece) {
-  for (byte_span rest = bytes_of(piece); !rest.empty();) {
-    unpack_next(rest);
-  }
+  unpack_all(piece, [](const saved_instance&) {});
   full_.push_back(std::move(piece));
 }
 
@@ -115,9 +130,7 @@ std::vector<gpu::buffer> packed_instances::pieces() const {
 
 void packed_instances::for_each(const std::function<void(const saved_instance&)>& visit) const {
   for (const gpu::buffer& piece : pieces()) {
-    for (byte_span rest = bytes_of(piece); !rest.empty();) {
-      visit(unpack_next(rest));
-    }
+    unpack_all(piece, visit);
   }
 }
 

@@ -11,7 +11,7 @@ namespace spillway {
 struct saved_instance;
 
 /// Small saved instances, as bytes: as objects they would take several times the memory that they
-/// do while they live. The bytes are in small pieces, which reach the journal without being copied.
+/// do while they live. The bytes are in small, compressed pieces.
 class packed_instances {
  public:
   /// False if it has more than fields and timers, or is large.

@@ -69,8 +69,7 @@ TEST_F(usage, a_wrong_call_exits_with_2_and_says_why) {
 
 TEST_F(usage, what_is_not_built_is_refused) {
   for (const command_result& result :
-       {run({"--listen", "127.0.0.1:0"}), run_spillway({"launch", "--via", "local", file}),
-        run_spillway({"sim", "pack"})}) {
+       {run({"--listen", "127.0.0.1:0"}), run_spillway({"sim", "pack"})}) {
     expect_refusal(result, "is not available in this version");
   }
 }
@@ -182,17 +181,17 @@ TEST_F(usage, run_works_inside_the_calling_process) {
 }
 
 TEST(core_assignment, divides_the_cores_and_shares_them_only_where_too_few) {
-  const auto divided = deploy::assign_cores({.partitions = {4, 5, 6, 7, 9}}, 2, 0);
+  const gpu::device host{.partitions = {4, 5, 6, 7, 9}};
+  const auto divided =
+      deploy::assign_cores(host, {deploy::even_part(host, 2, 0), deploy::even_part(host, 2, 1)});
   EXPECT_THAT(divided.by_rank, ElementsAre(ElementsAre(4, 5, 6), ElementsAre(7, 9)));
   EXPECT_FALSE(divided.warning);
-  EXPECT_EQ(deploy::assign_cores({.partitions = {4, 5, 6}}, 2, 1).distinct, 2);
-  const auto shared = deploy::assign_cores({.partitions = {4, 5}}, 3, 0);
+  EXPECT_EQ(deploy::assign_cores(host, {1, 1}).distinct, 2);
+  EXPECT_EQ(deploy::even_part(host, 8, 7), 1);
+  const auto shared = deploy::assign_cores({.partitions = {4, 5}}, {1, 1, 1});
   EXPECT_THAT(shared.by_rank, ElementsAre(ElementsAre(4), ElementsAre(5), ElementsAre(4)));
   EXPECT_EQ(shared.distinct, 2);
   EXPECT_TRUE(shared.warning);
-  auto after_loss = shared;
-  after_loss.deal_again({1, 1});
-  EXPECT_THAT(after_loss.by_rank, ElementsAre(ElementsAre(4), ElementsAre(5)));
 }
 
 json report_on(const words& names) {

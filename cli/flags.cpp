@@ -1,0 +1,79 @@
+#include "cli/flags.hpp"
+
+#include <fmt/format.h>
+
+#include <spillway/error.hpp>
+
+#include "deploy/core_assignment.hpp"
+
+namespace spillway::cli {
+
+void refuse_unbuilt(std::string_view what) {
+  throw pipeline_error(fmt::format("{} is not available in this version", what));
+}
+
+CLI::Validator count_up_to(int most) {
+  return {[most](const std::string& given) {
+            int count = 0;
+            const bool valid = CLI::detail::lexical_cast(given, count) &&
+                               std::to_string(count) == given && count >= 1 && count <= most;
+            return valid ? ""
+                         : fmt::format("\"{}\" is not a whole number from 1 to {}", given, most);
+          },
+          ""};
+}
+
+void add_plan_flags(CLI::App& command, run_flags& flags) {
+  command
+      .add_option("--nodes", flags.nodes,
+                  "Node processes to start (default: 1, or one on each host)")
+      ->type_name("N")
+      ->check(count_up_to(max_nodes))
+      ->each([&flags](const std::string&) { flags.nodes_are_stated = true; });
+  command
+      .add_option("--cores", flags.cores, "Cores for each node (default: all, divided among them)")
+      ->type_name("N")
+      ->check(count_up_to(deploy::max_cores_per_node));
+  command
+      .add_option("--memory", flags.memory,
+                  "What stages may allocate on each device (default: all but some headroom)")
+      ->type_name("SIZE");
+  command.add_option("--policy", flags.changes.policy, "cascade, silo or shared")
+      ->type_name("NAME");
+  command
+      .add_option("--set", flags.changes.settings,
+                  "Change a key of the pipeline, as in stages.source.with.count=10")
+      ->type_name("KEY=VALUE")
+      ->allow_extra_args(false);
+}
+
+void add_network_flags(CLI::App& command, run_flags& flags) {
+  command
+      .add_option("--interface", flags.interface,
+                  "The network interface that other hosts reach this one by")
+      ->type_name("NAME");
+  command
+      .add_option("--node-timeout", flags.node_timeout,
+                  "How long a node may be silent before it is given up (default: 5s)")
+      ->type_name("TIME");
+}
+
+void add_run_flags(CLI::App& command, run_flags& flags) {
+  command.add_option("--out", flags.out, "The run folder (default: a new one under ./runs)")
+      ->type_name("DIR");
+  add_plan_flags(command, flags);
+  command.add_flag("--resume", flags.resume, "Carry on from what the run in --out has committed");
+  add_network_flags(command, flags);
+  command
+      .add_option("--start-timeout", flags.start_timeout,
+                  "How long a launch's nodes may take to come (default: 10m)")
+      ->type_name("TIME");
+  command.add_option("--member", flags.member)
+      ->check(CLI::IsMember({"ssh", "slurm", "mpi", "kubernetes"}))
+      ->group("");
+  command
+      .add_option_function<std::string>("--listen", [](const auto&) { refuse_unbuilt("--listen"); })
+      ->group("");
+}
+
+}  // namespace spillway::cli

@@ -1,0 +1,72 @@
+# The installed tree, which may be moved, and the Debian packages that CPack makes of it. What links
+# CUDA's libraries is a component of its own, so that the rest installs on any host.
+include(CMakePackageConfigHelpers)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Spillway)
+set(plugin_folder ${CMAKE_INSTALL_LIBDIR}/spillway)
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME core)
+
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(spillway_command PROPERTIES
+  EXPORT_NAME command INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+install(TARGETS spillway spillway_command EXPORT SpillwayTargets)
+install(DIRECTORY runtime/include/spillway TYPE INCLUDE)
+install(DIRECTORY docs TYPE DOC)
+install(FILES README.md TYPE DOC)
+
+# The build tree is a package too.
+set(built_package ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/cmake/Spillway)
+configure_file(cmake/SpillwayConfig.cmake ${built_package}/SpillwayConfig.cmake COPYONLY)
+write_basic_package_version_file(${built_package}/SpillwayConfigVersion.cmake
+  COMPATIBILITY AnyNewerVersion)
+export(EXPORT SpillwayTargets NAMESPACE Spillway:: FILE ${built_package}/SpillwayTargets.cmake)
+install(EXPORT SpillwayTargets NAMESPACE Spillway:: DESTINATION ${package_folder})
+install(FILES ${built_package}/SpillwayConfig.cmake ${built_package}/SpillwayConfigVersion.cmake
+  DESTINATION ${package_folder})
+
+install(CODE "execute_process(COMMAND [[$<TARGET_FILE:spillway_command>]] completion bash
+  OUTPUT_FILE [[${PROJECT_BINARY_DIR}/spillway.bash]] COMMAND_ERROR_IS_FATAL ANY)")
+install(FILES ${PROJECT_BINARY_DIR}/spillway.bash
+  DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME spillway)
+
+if(TARGET upscale)
+  set_target_properties(upscale PROPERTIES INSTALL_RPATH "$ORIGIN/..")
+  install(TARGETS upscale DESTINATION ${plugin_folder})
+  install(FILES examples/upscale/pipeline.toml
+    DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway RENAME demo.toml)
+endif()
+
+foreach(module spillway_cuda spillway_nccl spillway_gpu_survey upscale_cuda)
+  if(TARGET ${module})
+    set(folder ${CMAKE_INSTALL_LIBDIR})
+    if(module STREQUAL upscale_cuda)
+      set(folder ${plugin_folder})
+    endif()
+    set_target_properties(${module} PROPERTIES
+      INSTALL_RPATH "$ORIGIN/.." INSTALL_RPATH_USE_LINK_PATH ON)
+    install(TARGETS ${module} DESTINATION ${folder} COMPONENT cuda)
+  endif()
+endforeach()
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The Spillway developers")
+  set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Actor runtime for staged CPU and GPU pipelines")
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_DEB_COMPONENT_INSTALL ON)
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  set(CPACK_DEBIAN_CORE_PACKAGE_NAME spillway)
+  set(CPACK_DEBIAN_CORE_DESCRIPTION "The command, the library with its headers, and the demo.")
+  # The public headers include the first. The second has the demo's photographs.
+  set(CPACK_DEBIAN_CORE_PACKAGE_DEPENDS nlohmann-json3-dev)
+  set(CPACK_DEBIAN_CORE_PACKAGE_RECOMMENDS lomiri-wallpapers-16.04)
+  set(CPACK_DEBIAN_CORE_PACKAGE_SUGGESTS "spillway-cuda, cmake, g++, openssh-client")
+  set(CPACK_DEBIAN_CUDA_PACKAGE_NAME spillway-cuda)
+  set(CPACK_DEBIAN_CUDA_DESCRIPTION "The back end for NVIDIA GPUs. It needs CUDA 13's libraries.")
+  set(CPACK_DEBIAN_CUDA_PACKAGE_DEPENDS "spillway (= ${PROJECT_VERSION})")
+  # CUDA's libraries often come from no package.
+  set(CPACK_DEBIAN_CUDA_PACKAGE_SHLIBDEPS OFF)
+  set(CPACK_DEBIAN_CUDA_PACKAGE_RECOMMENDS "cuda-cudart-13-0, libcublas-13-0, libnccl2")
+  include(CPack)
+endif()

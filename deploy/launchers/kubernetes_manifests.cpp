@@ -1,0 +1,252 @@
+#include "deploy/launchers/kubernetes_manifests.hpp"
+
+#include <fmt/format.h>
+#include <yaml-cpp/binary.h>
+#include <yaml-cpp/emitter.h>
+
+#include <algorithm>
+#include <spillway/error.hpp>
+
+#include "deploy/membership/invitation.hpp"
+#include "deploy/run_folder.hpp"
+
+namespace spillway::deploy {
+namespace {
+
+using manifest = nlohmann::ordered_json;
+
+/// `kubectl apply` keeps a copy of each manifest in an annotation of at most 256 KiB.
+constexpr std::size_t most_file_bytes = std::size_t{96} << 10;
+/// Without a limit, a pod would take every core of its host for its own.
+constexpr int default_pod_cores = 4;
+constexpr const char* files_folder = "/pipeline";
+constexpr const char* runs_folder = "/runs";
+
+void emit(YAML::Emitter& to, const manifest& value) {
+  if (value.is_structured()) {
+    to << (value.is_object() ? YAML::BeginMap : YAML::BeginSeq);
+    for (const auto& [key, inner] : value.items()) {
+      if (value.is_object()) {
+        to << key;
+      }
+      emit(to, inner);
+    }
+    to << (value.is_object() ? YAML::EndMap : YAML::EndSeq);
+  } else if (value.is_string()) {
+    to << YAML::DoubleQuoted << value.get<std::string>();
+  } else {
+    to << value.dump();
+  }
+}
+
+bool is_utf8(const std::string& text) {
+  using handler = json::error_handler_t;
+  return json(text).dump(-1, ' ', false, handler::ignore) ==
+         json(text).dump(-1, ' ', false, handler::replace);
+}
+
+/// A pod's host name is this, a dash and its index, in at most 63 letters.
+std::string object_name(const std::filesystem::path& out, const std::string& volume) {
+  std::string words;
+  for (const unsigned char letter : out.filename().string().substr(0, 32)) {
+    const bool is_plain = letter < 128 && std::isalnum(letter) != 0;
+    words += is_plain ? static_cast<char>(std::tolower(letter)) : '-';
+  }
+  return fmt::format("spillway-{}-{}", words, digest_of(volume + out.string()).substr(0, 6));
+}
+
+std::string gpu_resource(const std::string& kind) {
+  if (kind.empty() || kind == "whole") {
+    return "nvidia.com/gpu";
+  }
+  if (kind == "shared") {
+    return "nvidia.com/gpu.shared";
+  }
+  if (kind.starts_with("mig-") && kind.size() > 4 &&
+      kind.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789.-") == std::string::npos) {
+    return "nvidia.com/" + kind;
+  }
+  throw pipeline_error(fmt::format(
+      "--gpu-kind is \"{}\". It must be whole, shared or a MIG profile such as mig-1g.10gb.",
+      kind));
+}
+
+manifest object(const char* version, const char* kind, const std::string& name,
+                const manifest& content) {
+  manifest made{
+      {"apiVersion", version},
+      {"kind", kind},
+      {"metadata", {{"name", name}, {"labels", {{"app.kubernetes.io/name", "spillway"}}}}}};
+  made.update(content);
+  return made;
+}
+
+struct mounted_files {
+  manifest config_map{{"data", manifest::object()}};
+  manifest items = manifest::array();
+};
+
+mounted_files mount(const file_trees& trees) {
+  mounted_files files;
+  for (const auto& [digest, tree] : trees) {
+    for (const auto& [name, content] : tree) {
+      const std::string key = fmt::format("file-{}", files.items.size());
+      const auto is_readable = [](unsigned char letter) {
+        return letter == '\n' || (letter >= ' ' && letter < 127);
+      };
+      if (std::ranges::all_of(content, is_readable)) {
+        files.config_map["data"][key] = content;
+      } else {
+        files.config_map["binaryData"][key] = YAML::EncodeBase64(
+            reinterpret_cast<const unsigned char*>(content.data()), content.size());
+      }
+      files.items.push_back({{"key", key}, {"path", fmt::format("{}/{}", digest, name)}});
+    }
+  }
+  return files;
+}
+
+manifest container(const launch_request& request, const std::string& name) {
+  manifest command = manifest::array();
+  for (const std::string& word : request.member_words()) {
+    if (!is_utf8(word)) {
+      throw pipeline_error(fmt::format("a manifest holds only UTF-8, and this is not: {}", word));
+    }
+    // Kubernetes would expand $(NAME).
+    std::string escaped;
+    for (const char letter : word) {
+      escaped.append(letter == '$' ? 2 : 1, letter);
+    }
+    command.push_back(escaped);
+  }
+  manifest limits{{"cpu", std::to_string(request.cores)}};
+  if (request.target.host_memory_bytes > 0) {
+    limits["memory"] = std::to_string(request.target.host_memory_bytes);
+  }
+  if (request.target.gpus > 0) {
+    limits[gpu_resource(request.target.gpu_kind)] = std::to_string(request.target.gpus);
+  }
+  const manifest token{{"name", "SPILLWAY_TOKEN"},
+                       {"valueFrom", {{"secretKeyRef", {{"name", name}, {"key", "token"}}}}}};
+  const manifest index{
+      {"name", "JOB_COMPLETION_INDEX"},
+      {"valueFrom",
+       {{"fieldRef",
+         {{"fieldPath", "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}}}}};
+  return {{"name", "node"},
+          {"image", request.target.image},
+          {"command", command},
+          {"env", {token, index}},
+          {"resources", {{"limits", limits}}},
+          {"volumeMounts",
+           {{{"name", "pipeline"}, {"mountPath", files_folder}, {"readOnly", true}},
+            {{"name", "runs"}, {"mountPath", runs_folder}},
+            {{"name", "shared-memory"}, {"mountPath", "/dev/shm"}}}}};
+}
+
+manifest job_spec(const launch_request& request, const kubernetes_job& job, const manifest& items) {
+  // A pod that is evicted is replaced, and carries on. A run that has failed would only fail again.
+  const manifest rules{
+      {{"action", "Ignore"},
+       {"onPodConditions", manifest::array({{{"type", "DisruptionTarget"}}})}},
+      {{"action", "FailJob"}, {"onExitCodes", {{"operator", "In"}, {"values", {1, 2}}}}}};
+  const manifest pod{
+      {"restartPolicy", "Never"},
+      {"subdomain", job.name},
+      {"terminationGracePeriodSeconds", 120},
+      {"automountServiceAccountToken", false},
+      {"containers", manifest::array({container(request, job.name)})},
+      {"volumes",
+       {{{"name", "pipeline"}, {"configMap", {{"name", job.name}, {"items", items}}}},
+        {{"name", "runs"}, {"persistentVolumeClaim", {{"claimName", job.volume}}}},
+        {{"name", "shared-memory"}, {"emptyDir", {{"medium", "Memory"}}}}}}};
+  return {{"completionMode", "Indexed"},
+          {"completions", request.nodes},
+          {"parallelism", request.nodes},
+          {"backoffLimit", 10 * request.nodes},
+          {"podFailurePolicy", {{"rules", rules}}},
+          {"template",
+           {{"metadata", {{"labels", {{"app.kubernetes.io/name", "spillway"}}}}}, {"spec", pod}}}};
+}
+
+std::string path_in_pod(const kit_item& item) {
+  return item.root.empty() ? item.path
+                           : item.path_in(std::filesystem::path(files_folder) / item.digest);
+}
+
+/// Has the request speak of the pod's paths, and returns the files to mount there.
+file_trees move_into_pod(launch_request& request, pipeline_source& in_pod, kubernetes_job& job) {
+  packed_kit packed = pack_kit(*request.source, most_file_bytes, true);
+  for (kit_item& plugin : packed.kit.plugins) {
+    if (const std::string name = std::filesystem::path(plugin.path).stem();
+        plugin.root.empty() && plugin.path.starts_with('/') && name.starts_with("lib")) {
+      plugin.path = name.substr(3);
+      job.left_out.push_back(fmt::format("/usr/lib/spillway/{}.so", name));
+    }
+  }
+  for (const kit_item* item : packed.kit.items()) {
+    if (item->root.empty() && item->path.starts_with('/')) {
+      job.left_out.push_back(item->path);
+    }
+  }
+  for (const std::string& setting : settings_for(packed.kit, path_in_pod)) {
+    request.run_flags.push_back("--set=" + setting);
+  }
+  in_pod.file = path_in_pod(packed.kit.file);
+  request.target.command = request.target.command.empty()
+                               ? std::filesystem::path(request.program()).filename().string()
+                               : request.target.command;
+  request.source = &in_pod;
+  return std::move(packed.trees);
+}
+
+}  // namespace
+
+kubernetes_job make_kubernetes_job(launch_request request) {
+  const launch_target& target = request.target;
+  if (request.resume && request.out.empty()) {
+    throw pipeline_error("--resume needs --out, the folder of the run to carry on");
+  }
+  const std::filesystem::path out =
+      request.out.empty() ? run_folder::default_name().filename() : request.out.lexically_normal();
+  if (out.string().starts_with("..") || out == "." || out == "/") {
+    throw pipeline_error(
+        fmt::format("--out is a folder on the volume, and \"{}\" is not inside it", out.string()));
+  }
+  kubernetes_job job{.volume = target.volume.empty() ? "spillway-runs" : target.volume};
+  request.out = runs_folder / (out.has_filename() ? out : out.parent_path()).relative_path();
+  job.out = request.out;
+  job.name = object_name(request.out, job.volume);
+  request.nodes = std::max(request.nodes, 1);
+  request.cores = request.cores > 0 ? request.cores : default_pod_cores;
+  request.target.gpus = std::max(target.gpus, target.gpu_kind.empty() ? 0 : 1);
+  request.target.image = target.image.empty() ? "spillway:" SPILLWAY_VERSION : target.image;
+  request.resume = true;  // Any pod may be replaced.
+  pipeline_source in_pod{pipeline()};
+  const mounted_files files = mount(move_into_pod(request, in_pod, job));
+
+  std::vector<manifest> objects{
+      object("v1", "Secret", job.name, {{"stringData", {{"token", make_token()}}}}),
+      object("v1", "ConfigMap", job.name, files.config_map),
+      object("v1", "Service", job.name,
+             {{"spec",
+               {{"clusterIP", "None"},
+                {"publishNotReadyAddresses", true},
+                {"selector", {{"job-name", job.name}}}}}}),
+      object("batch/v1", "Job", job.name, {{"spec", job_spec(request, job, files.items)}})};
+  if (target.volume.empty()) {
+    objects.insert(objects.begin(),
+                   object("v1", "PersistentVolumeClaim", job.volume,
+                          {{"spec",
+                            {{"accessModes", manifest::array({"ReadWriteMany"})},
+                             {"resources", {{"requests", {{"storage", "10Gi"}}}}}}}}));
+  }
+  for (const manifest& each : objects) {
+    YAML::Emitter text;
+    emit(text, each);
+    job.yaml += fmt::format("---\n{}\n", text.c_str());
+  }
+  return job;
+}
+
+}  // namespace spillway::deploy

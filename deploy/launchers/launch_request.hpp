@@ -1,0 +1,77 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "deploy/child_program.hpp"
+#include "deploy/launch_observer.hpp"
+#include "deploy/membership/kit.hpp"
+
+namespace spillway::deploy {
+
+/// What `spillway launch` has been told of where to run.
+struct launch_target {
+  std::string via;
+  std::vector<std::string> hosts = {};
+  /// More arguments for ssh, sbatch, srun, mpirun or kubectl.
+  command_words passed = {};
+  /// The program that each node runs, where it is not found by itself.
+  std::string command = {};
+  /// For each node.
+  int gpus = 0;
+  std::size_t host_memory_bytes = 0;
+  bool detach = false;
+  // For Slurm.
+  std::string partition = {};
+  std::string time_limit = {};
+  // For Kubernetes.
+  std::string image = {};
+  std::string gpu_kind = {};
+  std::string volume = {};
+};
+
+struct launch_request {
+  launch_target target;
+  const pipeline_source* source = nullptr;
+  std::filesystem::path out;
+  bool resume = false;
+  /// 0 for one on each host that there is.
+  int nodes = 0;
+  int cores = 0;
+  std::string interface = {};
+  /// The other flags of `run`, as NAME=VALUE words.
+  command_words run_flags = {};
+
+  [[nodiscard]] bool is_program() const { return source->file.empty(); }
+  /// `target.command`, or else this process's own program.
+  [[nodiscard]] std::string program() const;
+  /// That program with a command and the pipeline file, neither of which a user's program takes.
+  [[nodiscard]] command_words words_for(const std::string& command) const;
+  /// Every flag of `run`.
+  [[nodiscard]] command_words all_run_flags() const;
+  /// What each node runs. It finds its rank where `target.via` puts it.
+  [[nodiscard]] command_words member_words() const;
+  /// As many of `hosts` as there are nodes, which it sets if that was left open.
+  std::vector<std::string> take_hosts(std::vector<std::string> hosts,
+                                      const std::string& source_of_hosts);
+};
+
+/// One way of starting a run's nodes.
+struct launcher {
+  /// What `--dry-run` prints.
+  std::string (*describe)(launch_request request);
+  /// Returns the exit status.
+  int (*launch)(launch_request request, launch_observer& observer);
+};
+
+extern const launcher ssh_launcher;
+extern const launcher slurm_launcher;
+extern const launcher mpi_launcher;
+extern const launcher kubernetes_launcher;
+
+/// `wanted` as an absolute path, or else a name for a new folder under ./runs.
+std::filesystem::path folder_to_show(const std::filesystem::path& wanted);
+
+}  // namespace spillway::deploy

@@ -1,0 +1,176 @@
+#include "deploy/membership/membership.hpp"
+
+#include <fmt/format.h>
+
+#include <spillway/error.hpp>
+
+namespace spillway::deploy {
+
+membership::membership(const std::vector<network_interface>& interfaces,
+                       const std::filesystem::path& run_folder, const pipeline_source& source,
+                       int founders, launch_observer& observer)
+    : door_(interfaces, run_folder, source),
+      founders_(founders),
+      next_rank_(founders),
+      observer_(observer),
+      burst_(door_.invite(), run_folder, observer) {}
+
+bool membership::give_rank(agent_link& link) {
+  const int wanted = link.wanted_rank.value_or(next_rank_);
+  if (link.wanted_rank && (wanted < 1 || wanted >= founders_ || agents_.contains(wanted) ||
+                           joining_.contains(wanted))) {
+    link.dismiss(dismissal::rank_is_taken,
+                 fmt::format("the run has no place for a node {}", wanted));
+    return false;
+  }
+  if (std::ssize(agents_) + std::ssize(joining_) + 1 >= max_nodes) {
+    link.dismiss(dismissal::refused, fmt::format("a run has at most {} nodes", max_nodes));
+    return false;
+  }
+  link.entry.rank = wanted;
+  next_rank_ = std::max(next_rank_, wanted + 1);
+  return true;
+}
+
+void membership::gather(roster& nodes, stop_requests& requests, duration patience) {
+  using clock = control_channel::clock;
+  const clock::time_point give_up = clock::now() + patience;
+  while (requests.signal() == 0) {
+    std::vector<int> missing;
+    for (int rank = 1; rank < founders_; ++rank) {
+      if (!agents_.contains(rank)) {
+        missing.push_back(rank);
+      }
+    }
+    if (missing.empty()) {
+      break;
+    }
+    if (clock::now() >= give_up) {
+      throw run_error(fmt::format(
+          "node {} did not come within {:g} s. Node 0 listens at {}: if they cannot reach that, "
+          "choose "
+          "the network with --interface. If they are slow to start, raise --start-timeout.",
+          fmt::join(missing, ", "), to_seconds(patience), fmt::join(invite().addresses, " and ")));
+    }
+    std::vector<pollfd> descriptors;
+    watch(descriptors);
+    requests.wait(give_up, std::move(descriptors));
+    for (std::unique_ptr<agent_link>& link : door_.attend()) {
+      if (link->failure && link->wanted_rank) {
+        throw run_error(fmt::format("node {} on {} cannot take part: {}", *link->wanted_rank,
+                                    link->entry.host.name, *link->failure));
+      }
+      if (!link->failure && give_rank(*link)) {
+        const int rank = link->entry.rank;
+        (is_founder(rank) ? agents_ : joining_)[rank] = std::move(link);
+      }
+    }
+  }
+  for (const auto& [rank, link] : agents_) {
+    nodes.add(link->entry);
+  }
+}
+
+void membership::attend(const invocation& run) {
+  for (std::unique_ptr<agent_link>& link : door_.attend()) {
+    if (!link->failure && !give_rank(*link)) {
+      continue;
+    }
+    if (const auto cause = link->failure ? link->failure : run.why_not_add(link->entry)) {
+      observer_.notice(
+          {}, fmt::format("warning: a node on {} cannot join: {}", link->entry.host.name, *cause));
+      link->dismiss(dismissal::refused, *cause);
+      continue;
+    }
+    if (link->entry.burst) {
+      burst_.node_has_come();
+    }
+    const int rank = link->entry.rank;
+    joining_[rank] = std::move(link);
+  }
+}
+
+void membership::observe(const invocation& run, const json& report) {
+  const plan& planned = run.planned();
+  if (planned.burst.nodes == 0 || wants_change()) {
+    return;
+  }
+  overflow_.observe(planned, report, control_channel::clock::now().time_since_epoch());
+  leaving_ = overflow_.idle_nodes();
+  if (burst_.is_free() && overflow_.wants_node() &&
+      std::ssize(planned.cluster.burst_ranks) < planned.burst.nodes) {
+    burst_.run(planned.burst.command);
+    overflow_.begin_again();
+  }
+}
+
+agent_link* membership::agent_of(int rank) const {
+  const auto found = agents_.find(rank);
+  return found != agents_.end() ? found->second.get() : nullptr;
+}
+
+std::vector<std::string> membership::interfaces_in_use() const {
+  std::set<std::string> names;
+  for (const auto& [rank, link] : agents_) {
+    if (!link->interface.is_loopback) {
+      names.insert(link->interface.name);
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+void membership::close_descriptors() {
+  door_.close_descriptors();
+  for (const auto* links : {&agents_, &joining_}) {
+    for (const auto& [rank, link] : *links) {
+      link->channel.close();
+    }
+  }
+}
+
+void membership::take_in(invocation& run, std::unique_ptr<agent_link> link) {
+  if (const auto cause = run.why_not_add(link->entry)) {
+    link->dismiss(dismissal::refused, *cause);
+    return;
+  }
+  const int rank = link->entry.rank;
+  run.add(link->entry);
+  observer_.notice({}, fmt::format("node {} on {} has joined", rank, link->entry.host.name));
+  agents_[rank] = std::move(link);
+}
+
+void membership::change(invocation& run) {
+  if (run.is_complete()) {
+    return;
+  }
+  overflow_.begin_again();
+  // First those that come, since one may take the place of one that goes.
+  for (auto& [rank, link] : std::exchange(joining_, {})) {
+    take_in(run, std::move(link));
+  }
+  const std::set<int> leavers = std::exchange(leaving_, {});
+  for (const int rank : leavers) {
+    if (run.has_node(rank)) {
+      run.remove(rank);
+      observer_.notice({}, fmt::format("node {} has left", rank));
+    }
+  }
+  std::erase_if(agents_, [&](const auto& agent) {
+    const auto& [rank, link] = agent;
+    if (!run.has_node(rank)) {
+      link->dismiss(leavers.contains(rank) ? dismissal::left : dismissal::lost);
+    }
+    return !run.has_node(rank);
+  });
+}
+
+void membership::dismiss_all(dismissal kind) {
+  door_.dismiss_all(kind);
+  for (auto* links : {&agents_, &joining_}) {
+    for (const auto& [rank, link] : std::exchange(*links, {})) {
+      link->dismiss(kind);
+    }
+  }
+}
+
+}  // namespace spillway::deploy

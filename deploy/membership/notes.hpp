@@ -1,0 +1,50 @@
+#pragma once
+
+#include "deploy/control_channel.hpp"
+#include "deploy/launch_observer.hpp"
+#include "deploy/roster.hpp"
+#include "runtime/node/node.hpp"
+
+// What the lead and its agents put in their notes.
+namespace spillway::deploy {
+
+void to_json(json& to, const host_offer& from);
+void from_json(const json& from, host_offer& to);
+
+/// Returns the challenge that it has sent.
+std::string say_hello(control_channel& channel);
+/// Seals the channel. Throws a pipeline_error with both versions if the other end's differs.
+void hear_hello(control_channel& channel, const control_note& hello, const std::string& token,
+                const std::string& own_challenge);
+
+/// What an agent starts a node with.
+struct node_order {
+  cluster_shape cluster;
+  /// Without `out`, `interfaces` and `shares_clock`, which are the agent's to say.
+  node_settings settings;
+};
+
+/// Any number of `state` notes, and then a `start`.
+void send_order(control_channel& to, const cluster_shape& cluster, const node_settings& settings);
+/// `state` is what those notes held.
+node_order read_order(const json& start, const std::string& state);
+
+/// Sends on all that it is told.
+class relaying_observer final : public launch_observer {
+ public:
+  explicit relaying_observer(control_channel& to) : to_(to) {}
+
+  void progress(const json& report) override;
+  void notice(std::optional<int> rank, std::string_view line) override;
+  void printed(int rank, output_stream stream, std::string_view lines) override;
+  void draining() override {}
+  void concluded(const json& report, const std::filesystem::path& folder) override;
+
+ private:
+  control_channel& to_;
+};
+
+/// The reverse, but for `concluded`.
+void replay(const control_note& note, launch_observer& to);
+
+}  // namespace spillway::deploy
