@@ -103,6 +103,9 @@ figures start(const settings& chosen) {
                 bar(title, "Spillway, two nodes", two.seconds()),
                 at_most("MiB of one node", one.peak_mebibytes(), 64),
                 at_most("MiB of the larger of two", two.peak_mebibytes(), 64)};
+  // Its whole life, which the time to its first task is within.
+  pipeline_run eight(pipeline_file("overhead"), setting({tasks(count)}, {"--nodes", "8"}));
+  found.push_back(at_most("seconds from start to exit of eight nodes", eight.seconds(), 2));
   if (chosen.has_peers()) {
     peer_run dask(chosen, "dask", {"start", std::to_string(count)});
     found.insert(found.end(),

@@ -34,37 +34,34 @@ add_custom_target(run
   DEPENDS stages WORKING_DIRECTORY ${{PROJECT_SOURCE_DIR}} USES_TERMINAL VERBATIM)
 )cmake";
 
-constexpr const char* stages_source = R"cpp(#include <spillway/spillway.hpp>
+constexpr const char* stages_source = R"source(#include <spillway/spillway.hpp>
 
-                                            /// Counts the steps that a number takes to reach 1, if
-                                            /// it is halved when even and otherwise tripled and
-                                            /// raised by one. It keeps no state, so Spillway runs
-                                            /// it on every core and node.
-                                            class collatz {
-                                             public:
-                                              explicit collatz(const spillway::options& with) : first_(with.get<std::int64_t>("first", 1)) {
-                                                if (first_ < 1) {
-                                                  with.refuse("first", "must be at least 1");
-                                                }
-                                              }
+/// Counts the steps that a number takes to reach 1, if it is halved when even and otherwise tripled
+/// and raised by one. It keeps no state, so Spillway runs it on every core and node.
+class collatz {
+ public:
+  explicit collatz(const spillway::options& with) : first_(with.get<std::int64_t>("first", 1)) {
+    if (first_ < 1) {
+      with.refuse("first", "must be at least 1");
+    }
+  }
 
-                                              spillway::task step(spillway::task input) const {
-                                                const std::int64_t number = first_ + static_cast<std::int64_t>(input.index());
-                                                int steps = 0;
-                                                for (std::int64_t value = number; value != 1; ++steps) {
-                                                  value = value % 2 == 0 ? value / 2 : 3 * value + 1;
-                                                }
-                                                input.set_field("number", number).set_field("steps", steps);
-                                                return input;
-                                              }
+  spillway::task step(spillway::task input) const {
+    const std::int64_t number = first_ + static_cast<std::int64_t>(input.index());
+    int steps = 0;
+    for (std::int64_t value = number; value != 1; ++steps) {
+      value = value % 2 == 0 ? value / 2 : 3 * value + 1;
+    }
+    input.set_field("number", number).set_field("steps", steps);
+    return input;
+  }
 
-                                             private:
-                                              std::int64_t first_;
-                                            };
+ private:
+  std::int64_t first_;
+};
 
-                                            SPILLWAY_PLUGIN(stages) { stages.add<collatz>("collat"
-                                                                                          "z"); }
-)cpp";
+SPILLWAY_PLUGIN(stages) { stages.add<collatz>("collatz"); }
+)source";
 
 constexpr const char* pipeline_file = R"toml([pipeline]
 plugins = ["build/libstages.so"]

@@ -48,8 +48,7 @@ void membership::gather(roster& nodes, stop_requests& requests, duration patienc
     if (clock::now() >= give_up) {
       throw run_error(fmt::format(
           "node {} did not come within {:g} s. Node 0 listens at {}: if they cannot reach that, "
-          "choose "
-          "the network with --interface. If they are slow to start, raise --start-timeout.",
+          "choose the network with --interface. If they are slow to start, raise --start-timeout.",
           fmt::join(missing, ", "), to_seconds(patience), fmt::join(invite().addresses, " and ")));
     }
     std::vector<pollfd> descriptors;

@@ -1,8 +1,8 @@
 #!/bin/sh
 # cluster.sh ssh|slurm|mpi|kubernetes [FOLDER]
 # Makes the hosts n1, n2 and n3 on a network of their own, starts that kind of cluster on them, prints
-# "ready" and waits. It needs root, and new network and mount namespaces to run in. Enter those to
-# use the cluster. Each host sees FOLDER empty, as if they shared no file system.
+# "ready" and waits. It needs root. To use the cluster, enter this process's network and mount
+# namespaces. Each host sees FOLDER empty, as if they shared no file system.
 set -eu
 kind=$1
 unshared=${2:-}
@@ -109,14 +109,17 @@ start_kubernetes() {
   kubectl config use-context test
   await kubectl --cache-dir /run/cache get --raw /readyz
   await kubectl --cache-dir /run/cache get namespace default
+  kube-controller-manager --kubeconfig $KUBECONFIG --controllers job --leader-elect=false --secure-port 0 &
 }
 
-if [ $$ != 1 ]; then
-  make_network
-  # Whatever the servers start ends with the first process of this namespace.
-  unshare --pid --fork --kill-child --mount-proc sh "$0" "$@"
-  exit
-fi
+case ${CLUSTER_STEP:-} in
+  '') CLUSTER_STEP=network exec setpriv --pdeathsig KILL unshare --net --mount sh "$0" "$@" ;;
+  network)
+    make_network
+    # Whatever the servers start ends with the first process of this namespace.
+    CLUSTER_STEP=servers exec unshare --pid --fork --kill-child unshare --mount-proc sh "$0" "$@"
+    ;;
+esac
 "start_$kind" >&2
 echo ready
 while sleep 1000; do :; done

@@ -74,6 +74,25 @@ class act {
 
 task stamp_node(task input, context& ctx) { return input.set_field("node", ctx.node()); }
 
+class burn_and_stamp {
+ public:
+  explicit burn_and_stamp(const options& with) : time_(with.get<int>("ms")) {}
+  task step(const task& input, context& ctx) const {
+    for (const auto end = std::chrono::steady_clock::now() + time_;
+         std::chrono::steady_clock::now() < end;) {
+    }
+    return stamp_node(input, ctx);
+  }
+
+ private:
+  std::chrono::milliseconds time_;
+};
+
+task stamp_threads(task input) {
+  const char* const threads = std::getenv("OMP_NUM_THREADS");
+  return input.set_field("threads", threads != nullptr ? threads : "");
+}
+
 std::optional<task> drop_first(const task& input) {
   return input.index() == 0 ? std::nullopt : std::optional(input);
 }
@@ -188,6 +207,8 @@ task check_huge(const task& input) {
 SPILLWAY_PLUGIN(stages) {
   stages.add<act>("act");
   stages.add("stamp_node", stamp_node);
+  stages.add<burn_and_stamp>("burn_and_stamp");
+  stages.add("stamp_threads", stamp_threads);
   stages.add("drop_first", drop_first);
   stages.add<colour>("colour");
   stages.add<tally>("tally");
