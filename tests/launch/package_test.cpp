@@ -34,7 +34,7 @@ class packaged : public command_fixture {
   void expect_the_new_projects_results() {
     expect_every_index_once(1000);
     const std::vector<json> rows = results();
-    EXPECT_EQ(std::ranges::find(rows, 27, [](const json& row) { return row.at("number"); })
+    EXPECT_EQ(std::ranges::find(rows, 27, [](const json& row) { return row.at("number").get<int>(); })
                   ->at("steps"),
               111);
   }

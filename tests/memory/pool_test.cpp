@@ -208,7 +208,7 @@ TEST_P(pools, a_tensor_stays_put_while_somebody_else_has_its_address) {
 }
 
 TEST_P(pools, nothing_moves_to_a_host_that_is_full_and_the_wait_ends) {
-  planned.cluster.host_memory_bytes = {on_gpu() ? mib : 2 * mib};
+  planned.cluster.host_memory_bytes = {std::size_t{on_gpu() ? 1U : 2U} * mib};
   open(mib, {0, 0});
   tensor kept;
   step(0, [&] { kept = allocate(mib); });
