@@ -78,7 +78,7 @@ TEST(doctor, tries_a_run_and_says_what_to_change) {
   const command_result cramped =
       running_command({"prlimit", "--nofile=256", spillway_program(), "doctor", "--interface=lo"})
           .wait();
-  EXPECT_THAT(cramped.out, testing::HasSubstr("ulimit -n"));
+  EXPECT_THAT(cramped.out, testing::HasSubstr("ulimit -Hn"));
 }
 
 }  // namespace

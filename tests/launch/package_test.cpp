@@ -44,7 +44,7 @@ class packaged : public command_fixture {
 
 TEST_F(packaged, the_deb_runs_the_demo_and_builds_a_new_project_wherever_it_is_unpacked) {
   if (running_command(far_from_the_checkout({"which", "dpkg-shlibdeps"})).wait().status != 0 ||
-      !exists(binary_dir() / "lib/libupscale.so")) {
+      !exists(binary_dir() / "lib/spillway/libupscale.so")) {
     GTEST_SKIP() << "skipped: it needs dpkg-dev, the examples, and the right to mount";
   }
   must({"cpack", "--config", binary_dir() / "CPackConfig.cmake", "-B", folder.path(), "-D",

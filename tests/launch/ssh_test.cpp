@@ -24,7 +24,7 @@ TEST_F(over_ssh_with_no_shared_files, a_ledger_has_every_index_once) {
 }
 
 TEST_F(over_ssh_with_no_shared_files, plugins_and_inputs_are_copied_and_prints_come_back_tagged) {
-  copy_file(binary_dir() / "lib/librehearsal_stages.so", folder.path() / "libmine.so");
+  copy_file(binary_dir() / "lib/spillway/librehearsal_stages.so", folder.path() / "libmine.so");
   folder.write("data/rows.csv", "word\nfirst\nsecond\n");
   folder.write(file, R"(pipeline.plugins = ["./libmine.so"]
     [stages]
@@ -105,7 +105,7 @@ TEST_F(over_ssh, a_program_launches_itself) {
 
 TEST_F(over_ssh, the_demo_runs) {
   file = source_dir() / "examples/upscale/pipeline.toml";
-  if (!exists(binary_dir() / "lib/libupscale.so")) {
+  if (!exists(binary_dir() / "lib/spillway/libupscale.so")) {
     GTEST_SKIP() << "skipped: the examples are not built";
   }
   const command_result result = run_on_head(launch_words(three_over_ssh + short_demo));
