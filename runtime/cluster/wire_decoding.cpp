@@ -151,7 +151,10 @@ class decoder {
             .borrowed = bounded(from.getBorrowed()),
             .overflowed = bounded(from.getOverflowed()),
             .occupied = bounded(from.getOccupied()),
-            .latency = {read_all<std::uint64_t>(from.getLatency())}};
+            .latency = {read_all<std::uint64_t>(from.getLatency())},
+.starts = from.getStarts(),
+.starting = bounded(from.getStarting()),
+.step_times = {read_all<std::uint64_t>(from.getStepTimes())}};
   }
 
   [[nodiscard]] flow_message read(schema::FlowMessage::Reader from) const {

@@ -142,7 +142,10 @@ class encoder {
     to.setOverflowed(from.overflowed.count());
     to.setOccupied(from.occupied.count());
     write_all(to.initLatency(from.latency.buckets.size()), from.latency.buckets);
-  }
+ to.setStarts(from.starts);
+ to.setStarting(from.starting.count());
+ write_all(to.initStepTimes(from.step_times.buckets.size()), from.step_times.buckets);
+}
 
   void write(schema::Publication::Builder to, const flow_message::publication& from) {
     to.setStage(from.stage);

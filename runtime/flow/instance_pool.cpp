@@ -88,7 +88,10 @@ void instance_pool::end(const stint& work, duration cost) {
     return;
   }
   const std::optional<run_time> resume_at = used.cell->standing.resume_at;
-  used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
+  if (!resume_at) {
+ used.in_hand.reset();
+}
+ used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
   batch_limit_ = work.outcome.batch_limit;
   if (used.at == phase::starting) {
     grown_at_ = work.outcome.ended;

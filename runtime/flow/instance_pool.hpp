@@ -20,7 +20,9 @@ class instance_pool {
     run_time since{};
     /// Spent on the task in hand, over all its steps so far.
     duration task_time{};
-    /// Since it was last saved.
+    /// That task without its tensors, where the policy ranks tasks.
+ std::optional<task> in_hand = {};
+/// Since it was last saved.
     bool changed = true;
     std::unique_ptr<actor_cell> cell = std::make_unique<actor_cell>();
 

@@ -5,6 +5,8 @@
 
 // Names are stored in checkpoints, so their spelling is fixed: a string is its bytes after a quote,
 // and anything else is JSON.
+#include "runtime/data/mix.hpp"
+
 namespace spillway {
 
 std::optional<std::string> key_name(const task& of, const std::string& field) {
@@ -31,6 +33,10 @@ std::optional<std::string> key_name(const task& of, const std::string& field) {
 
 json key_named(const std::string& name) {
   return name.starts_with('"') ? json(name.substr(1)) : json::parse(name);
+}
+
+std::size_t site_number_of(const std::string& name, std::size_t sites) {
+ return mix(std::hash<std::string>()(name)) % sites;
 }
 
 }  // namespace spillway

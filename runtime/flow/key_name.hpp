@@ -12,4 +12,7 @@ std::optional<std::string> key_name(const task& of, const std::string& field);
 
 json key_named(const std::string& name);
 
+/// Which of a keyed stage's seats, counted by rank and then by device, has the key of this name.
+std::size_t site_number_of(const std::string& name, std::size_t sites);
+
 }  // namespace spillway

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <limits>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,6 +13,8 @@
 #include "runtime/recovery/committer.hpp"
 
 namespace spillway {
+
+class policy;
 
 /// The device time for which a stint held partitions.
 struct occupancy {
@@ -35,7 +38,11 @@ class node_flow {
     std::size_t instance = 0;
     /// Since when this work has waited.
     run_time since{};
+    /// What the policy makes of its task. Calls that have none go first.
+    double rank = -std::numeric_limits<double>::infinity();
   };
+  /// Has the device's next task chosen by the lowest rank, rather than by the longest wait.
+  void rank_tasks(device_id device, std::shared_ptr<policy> by);
   /// What the stage would do if it had a lane on the device.
   [[nodiscard]] std::optional<next_call> next(stage_id id, device_id device, run_time now) const;
   /// Fills `work` with what `next` gave.
@@ -161,6 +168,15 @@ class node_flow {
   [[nodiscard]] static bool overflow_pays(const stage_flow& stage, device_id device,
                                           std::size_t waiting, duration waited);
 
+  // node_flow_ranks.cpp: the policy's order of tasks.
+  [[nodiscard]] bool is_ranked(const stage_flow& stage, device_id device) const {
+    return !rankers_.empty() && rankers_[device] && !stage.sorts && !stage.hands &&
+           !stage.planned.key && !stage.planned.kind.is_source && !stage.planned.kind.has_timers;
+  }
+  [[nodiscard]] double rank_of(stage_id id, device_id device, const task& item, duration served) const;
+  [[nodiscard]] std::optional<next_call> next_by_rank(stage_id id, device_id device, run_time now) const;
+  void prepare_ranked(stage_id id, stint& work);
+
   // node_flow_stints.cpp: what goes to a lane, and what comes back.
   void size_stint(const stage_flow& stage, stint& work) const;
   void add_turn(stage_flow& stage, stint::turn added, stint& work);
@@ -224,6 +240,8 @@ class node_flow {
   std::vector<live_tasks> live_;
   peer_links links_;
   std::vector<commit> commits_;
+  /// By device, or empty.
+  std::vector<std::shared_ptr<policy>> rankers_;
 
   std::vector<stage_id> changed_;
   std::vector<stage_id> awaiting_exchange_;

@@ -91,7 +91,13 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
     const auto free = since ? pool.idle(1) : std::nullopt;
     return free ? std::optional(next_call{call::step, device, *free, *since}) : std::nullopt;
   }
-  if (auto going_on = next_to_go_on(stage, device, now)) {
+  const auto going_on = next_to_go_on(stage, device, now);
+  if (is_ranked(stage, device) && !(going_on && going_on->call == call::collect)) {
+    if (const auto first = next_by_rank(id, device, now)) {
+      return first;
+    }
+  }
+  if (going_on) {
     return going_on;
   }
   const auto stepping = next_for_input(stage, device, now);

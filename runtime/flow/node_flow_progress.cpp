@@ -18,6 +18,14 @@ void node_flow::account(const stint& work, occupancy held) {
   } else if (work.begins_with != stint::call::start) {
     done.occupied += held.total;
   }
+  if (work.begins_with == stint::call::start) {
+    ++done.starts;
+    done.starting += busy;
+  } else if (work.begins_with != stint::call::save && work.outcome.steps > 0) {
+    const bool batches = plan_.stages[work.stage].batch > 1;
+    const std::size_t steps = std::max(work.outcome.steps, batches ? work.outcome.completed : 0);
+    done.step_times.record(busy / static_cast<duration::rep>(steps), steps);
+  }
   if (held.borrowed > 0ns) {
     done.borrowed += scaled(busy, to_seconds(held.borrowed) / to_seconds(held.total));
   }

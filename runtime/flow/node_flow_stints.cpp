@@ -51,6 +51,9 @@ void node_flow::begin(stage_id id, next_call chosen, run_time now, stint& work) 
   }
   size_stint(stage, work);
   pool.begin(work);
+ if (is_ranked(stage, chosen.device)) {
+ prepare_ranked(id, work);
+}
   stage.producing = stage.producing || chosen.call == call::produce;
   if (stage.planned.key) {
     take_turns(id, work);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/data/mix.hpp"
+#include "runtime/flow/key_name.hpp"
 
 namespace spillway {
 namespace {
@@ -190,7 +190,7 @@ std::vector<const parcel*> stage_flow::short_batch() const {
 }
 
 site stage_flow::owner_of(const std::string& key) const {
-  return key_sites[mix(std::hash<std::string>()(key)) % key_sites.size()];
+  return key_sites[site_number_of(key, key_sites.size())];
 }
 
 }  // namespace spillway

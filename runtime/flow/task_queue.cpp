@@ -48,6 +48,11 @@ parcel task_queue::pop_movable() {
   return taken;
 }
 
+void task_queue::bring_forward(std::size_t position) {
+  const auto chosen = entries_.begin() + static_cast<std::ptrdiff_t>(position);
+  std::rotate(entries_.begin(), chosen, chosen + 1);
+}
+
 void task_queue::reserve(queue_size room) {
   reserved_.tasks += room.tasks;
   reserved_.bytes += room.bytes;

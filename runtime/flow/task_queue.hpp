@@ -46,7 +46,10 @@ class task_queue {
   /// The oldest that is free to go to another node. There must be one.
   parcel pop_movable();
 
-  /// Keeps room for popped tasks that may be put back.
+  /// Moves the admitted task at this position to the front.
+ void bring_forward(std::size_t position);
+
+/// Keeps room for popped tasks that may be put back.
   void reserve(queue_size room);
   void release(queue_size room);
   /// To the front, into room that is still reserved.
@@ -60,7 +63,8 @@ class task_queue {
   /// Nothing is waiting or held, or could be put back.
   [[nodiscard]] bool is_exhausted() const { return entries_.empty() && reserved_.tasks == 0; }
   [[nodiscard]] const parcel& front() const { return entries_.front().content; }
-  [[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
+  [[nodiscard]] const parcel& operator[](std::size_t position) const { return entries_[position].content; }
+[[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
   [[nodiscard]] bool holds_output_of(stage_id producer) const;
   /// Whether any task, held ones included, is from this position at its source or an earlier one.
   [[nodiscard]] bool has_index_up_to(std::uint64_t index) const;

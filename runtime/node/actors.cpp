@@ -12,6 +12,8 @@
 #include "runtime/cluster/coordinator.hpp"
 #include "runtime/node/engine.hpp"
 
+#include "runtime/scheduling/policy_choice.hpp"
+
 // These never leave the process.
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(spillway::lease)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<spillway::peer_message>)
@@ -76,7 +78,9 @@ struct node_actors::cast {
   engine& work;
   outside world;
   /// Each is touched by its own actor alone.
-  std::vector<std::unique_ptr<policy>> rules;
+  std::vector<std::shared_ptr<policy>> rules;
+ /// The decisions so far. A timer that an earlier one set is void.
+ std::uint64_t decisions = 0;
   coordinator run_state;
   std::atomic<bool> ended = false;
 
@@ -101,7 +105,10 @@ node_actors::cast::cast(const plan& planned_run, const node_settings& own, engin
       run_state(planned.nodes()) {
   for (device_id device = 0; device < planned.cluster.devices(settings.rank); ++device) {
     rules.push_back(make_policy(planned, settings.rank, device));
-    auto& owners = partitions.emplace_back();
+ if (planned.policies->devices.type.ranks_tasks) {
+ work.rank_tasks(device, rules.back());
+}
+ auto& owners = partitions.emplace_back();
     for (int number = 0; number < planned.cluster.partitions(settings.rank, device); ++number) {
       owners.push_back(spawn([this, device, number](auto*) { return partition(device, number); }));
     }
@@ -161,18 +168,26 @@ caf::behavior node_actors::cast::partition(device_id device, std::size_t number)
 }
 
 caf::behavior node_actors::cast::schedule(caf::event_based_actor* self) {
-  return {[this, self](tick_atom) {
-    const auto [loads, active] = work.review();
+  const auto decide = [this, self] {
+ const auto [loads, active] = work.review();
     for (device_id device = 0; device < loads.size(); ++device) {
       std::vector<lease> leases = rules[device]->decide(loads[device]);
       for (std::size_t number = 0; number < leases.size(); ++number) {
         self->send(partitions[device][number], std::move(leases[number]));
       }
     }
-    if (active) {
-      self->delayed_send(self, policy_interval, tick_atom::value);
+    const run_time now = loads.front().now;
+    ++decisions;
+    if (const run_time next = next_decision(rules, active, now); next != never) {
+      self->delayed_send(self, std::min<duration>(next - now, 1h), tick_atom::value, decisions);
     }
-  }};
+  };
+  return {[decide](tick_atom) { decide(); },
+          [this, decide](tick_atom, std::uint64_t set_by) {
+            if (set_by == decisions) {
+              decide();
+            }
+          }};
 }
 
 caf::behavior node_actors::cast::front(int peer) {

@@ -161,6 +161,11 @@ void engine::install(device_id device, std::size_t partition, lease granted) {
         [&](run_time) { dispatcher_.install(device, partition, std::move(granted)); });
 }
 
+void engine::rank_tasks(device_id device, std::shared_ptr<policy> by) {
+  const std::scoped_lock lock(mutex_);
+  flow_.rank_tasks(device, std::move(by));
+}
+
 void engine::receive(int peer, flow_message message) {
   apply(std::nullopt, [&](run_time now) {
     flow_.receive(peer, std::move(message), now);

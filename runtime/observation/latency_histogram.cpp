@@ -24,13 +24,15 @@ duration middle_of(std::size_t bucket) {
 
 }  // namespace
 
-void latency_histogram::record(duration latency) {
+void latency_histogram::record(duration latency, std::uint64_t times) {
   const std::size_t bucket = bucket_of(std::max(latency, duration::zero()).count());
   if (bucket >= buckets.size()) {
     buckets.resize(bucket + 1);
   }
-  ++buckets[bucket];
+  buckets[bucket] += times;
 }
+
+std::uint64_t latency_histogram::count() const { return std::reduce(buckets.begin(), buckets.end()); }
 
 void latency_histogram::merge(const latency_histogram& other) {
   // It may have come from another node, with buckets that no duration falls in.
@@ -42,7 +44,7 @@ void latency_histogram::merge(const latency_histogram& other) {
 }
 
 duration latency_histogram::quantile(double fraction) const {
-  const auto total = static_cast<double>(std::reduce(buckets.begin(), buckets.end()));
+  const auto total = static_cast<double>(count());
   const auto rank = static_cast<std::uint64_t>(std::max(std::ceil(fraction * total), 1.0));
   std::uint64_t seen = 0;
   for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {

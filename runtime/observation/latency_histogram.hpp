@@ -12,7 +12,8 @@ struct latency_histogram {
   /// Grows to reach the longest duration seen.
   std::vector<std::uint64_t> buckets;
 
-  void record(duration latency);
+  void record(duration latency, std::uint64_t times = 1);
+ [[nodiscard]] std::uint64_t count() const;
   void merge(const latency_histogram& other);
   /// Zero if nothing was recorded.
   [[nodiscard]] duration quantile(double fraction) const;

@@ -30,6 +30,11 @@ struct stage_progress {
   /// Time for which steps held a lane, computing or not.
   duration occupied{};
   latency_histogram latency;
+  /// For a simulation to take its costs from. `starting` is a part of `busy`.
+  std::uint64_t starts = 0;
+  duration starting{};
+  /// Of the lane that took each step, without its helpers. A batch counts once for each task.
+  latency_histogram step_times;
 };
 
 struct node_progress {

@@ -29,6 +29,9 @@ void add(stage_progress& total, const stage_progress& part) {
   total.overflowed += part.overflowed;
   total.occupied += part.occupied;
   total.latency.merge(part.latency);
+ total.starts += part.starts;
+ total.starting += part.starting;
+ total.step_times.merge(part.step_times);
 }
 
 device_counts count_devices(const plan& planned, int cores) {
@@ -73,6 +76,23 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
     report["late"] = total.late;
   }
   return report;
+}
+
+/// In milliseconds, at the middle of each hundredth.
+json percentiles_of(const latency_histogram& times) {
+  json all = json::array();
+  for (int percent = 0; percent < 100 && !times.buckets.empty(); ++percent) {
+    all.push_back(rounded(1000 * to_seconds(times.quantile((percent + 0.5) / 100))));
+  }
+  return all;
+}
+
+json profile_of(const stage_progress& total) {
+  return {{"starts", total.starts},
+          {"start_seconds", rounded(to_seconds(total.starting))},
+          {"steps", total.step_times.count()},
+          {"step_ms", percentiles_of(total.step_times)},
+          {"latency_ms", percentiles_of(total.latency)}};
 }
 
 void add_nodes(json& report, const run_history& history) {
@@ -163,6 +183,9 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     const stage_progress& total = history.stages[id];
     report["order"].push_back(stage.name);
     report["stages"][stage.name] = stage_report(stage, total);
+ if (stage.takes_partition() && status != run_status::running) {
+ report["stages"][stage.name]["profile"] = profile_of(total);
+}
     busy += stage.takes_partition() ? total.busy - total.overflowed : duration();
   }
   if (history.energy_joules > 0) {

@@ -7,7 +7,7 @@
 namespace spillway {
 namespace {
 
-enum class form { any, not_empty, text, text_prefix };
+enum class form { any, text, text_prefix };
 
 struct unavailable {
   std::string_view key;
@@ -17,14 +17,13 @@ struct unavailable {
 };
 
 constexpr auto unavailable_settings = std::to_array<unavailable>({
-    {"policy_with", form::not_empty},
+    
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
 });
 
-bool matches(const unavailable& entry, const setting& value, std::string_view text) {
+bool matches(const unavailable& entry, std::string_view text) {
   switch (entry.written) {
-    case form::not_empty:
-      return !value.is_table() || !value.children().empty();
+    
     case form::text:
       return text == entry.text;
     case form::text_prefix:
@@ -44,7 +43,7 @@ void refuse_unavailable(const setting& table, std::string_view owner) {
     }
     const auto* held = std::get_if<std::string>(&value->value());
     const std::string_view text = held != nullptr ? *held : std::string_view();
-    if (matches(entry, *value, text)) {
+    if (matches(entry, text)) {
       const std::string detail = entry.text.empty() ? "" : fmt::format(" = \"{}\"", text);
       value->where().refuse(fmt::format("{}{}{} is not available in this version. {}", owner,
                                         entry.key, detail, entry.advice));

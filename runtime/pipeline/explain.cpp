@@ -10,6 +10,9 @@
 #include "runtime/pipeline/replica_places.hpp"
 #include "runtime/pipeline/seating.hpp"
 
+#include "runtime/jobs/job_setup.hpp"
+#include "runtime/scheduling/policy_choice.hpp"
+
 namespace spillway {
 namespace {
 
@@ -113,7 +116,11 @@ std::string table_of(const std::vector<row>& rows) {
   return text;
 }
 
-std::string_view policy_in_words(std::string_view policy) {
+std::string_view policy_in_words(const chosen_policy& chosen) {
+ const std::string& policy = chosen.name;
+ if (chosen.is_plugin) {
+ return "a plug-in, which alone decides whether the guarantees apply";
+}
   if (policy == "silo") {
     return "each stage runs only on its guaranteed cores, and nothing is lent";
   }
@@ -210,6 +217,12 @@ std::string explain(const plan& planned) {
     notes += "An automatic queue holds about 100 ms of work: 16 to 1,024 tasks, at most 64 MiB.\n";
   }
   notes += explain_quotas(planned);
+  if (const auto& placing = planned.policies->placing) {
+    notes += fmt::format("Placement is by {}.\n", placing->name);
+  }
+  if (planned.jobs) {
+    notes += fmt::format("{} admits the trace's {}.\n", planned.policies->jobs.name, counted(planned.jobs->trace.size(), "job"));
+  }
   std::size_t gpus = 0;
   for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
     gpus += on_node.size();
@@ -221,8 +234,7 @@ std::string explain(const plan& planned) {
   const int cores = std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end());
   return fmt::format("Pipeline \"{}\" on {} with {}{}{}\n\n{}\nPolicy {}: {}.\n{}", planned.name,
                      counted(planned.nodes(), "node"), counted(cores, "core"), and_gpus,
-                     planned.nodes() == 1 ? "" : " in all", table_of(rows), planned.policy,
-                     policy_in_words(planned.policy), notes);
+                     planned.nodes() == 1 ? "" : " in all", table_of(rows), planned.policies->devices.name, policy_in_words(planned.policies->devices), notes);
 }
 
 }  // namespace spillway

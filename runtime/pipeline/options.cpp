@@ -7,21 +7,21 @@
 #include <spillway/options.hpp>
 
 #include "runtime/pipeline/setting_reader.hpp"
-#include "runtime/pipeline/stage_maker.hpp"
+#include "runtime/pipeline/option_source.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 
 namespace spillway {
 
-struct stage_maker::recipe {
+struct option_source::recipe {
   /// Begins each message: `stage "train": `.
   std::string owner;
-  detail::stage_type type;
+  std::string kind;
   setting with;
 };
 
 /// What one instance has asked of its stage's `with` table.
 struct detail::options_state {
-  explicit options_state(std::shared_ptr<const stage_maker::recipe> of) : stage(std::move(of)) {}
+  explicit options_state(std::shared_ptr<const option_source::recipe> of) : source(std::move(of)) {}
 
   void note_asked(std::string_view key, bool as_path) {
     const std::scoped_lock lock(mutex_);
@@ -44,10 +44,10 @@ struct detail::options_state {
   }
 
   [[nodiscard]] std::string subject(std::string_view key) const {
-    return fmt::format("{}option \"{}\"", stage->owner, key);
+    return fmt::format("{}option \"{}\"", source->owner, key);
   }
 
-  std::shared_ptr<const stage_maker::recipe> stage;
+  std::shared_ptr<const option_source::recipe> source;
 
  private:
   std::mutex mutex_;
@@ -105,7 +105,7 @@ T read_as(const setting_reader& value) {
 
 /// A constructor that misses an option gives up before its misspelling can be found unasked for.
 std::string misspelling_hint(detail::options_state& state) {
-  const setting& with = state.stage->with;
+  const setting& with = state.source->with;
   const std::vector<std::string> asked = state.asked();
   std::vector<std::string> absent = asked;
   std::erase_if(absent, [&](const std::string& key) { return with.find(key) != nullptr; });
@@ -125,7 +125,7 @@ options::options(std::shared_ptr<detail::options_state> state) : state_(std::mov
 template <class T>
 std::optional<T> options::find(std::string_view key) const {
   state_->note_asked(key, std::is_same_v<T, std::filesystem::path>);
-  const setting* value = state_->stage->with.find(key);
+  const setting* value = state_->source->with.find(key);
   if (value == nullptr) {
     return std::nullopt;
   }
@@ -146,7 +146,7 @@ template std::optional<std::vector<double>> options::find(std::string_view) cons
 template std::optional<std::vector<std::string>> options::find(std::string_view) const;
 
 void options::refuse(std::string_view key, std::string_view cause) const {
-  const setting& with = state_->stage->with;
+  const setting& with = state_->source->with;
   const setting* value = with.find(key);
   std::string message = fmt::format("{} {}", state_->subject(key), cause);
   if (const std::string hint = misspelling_hint(*state_); !hint.empty()) {
@@ -155,19 +155,16 @@ void options::refuse(std::string_view key, std::string_view cause) const {
   (value != nullptr ? *value : with).where().refuse(message);
 }
 
-stage_maker::stage_maker(const std::string& stage, detail::stage_type type, setting with)
-    : recipe_(std::make_shared<recipe>(
-          recipe{fmt::format("stage \"{}\": ", stage), std::move(type), std::move(with)})) {}
+option_source::option_source(const std::string& kind, const std::string& name, setting with)
+    : recipe_(std::make_shared<recipe>(recipe{fmt::format("{} \"{}\": ", kind, name), kind, std::move(with)})) {}
 
-std::unique_ptr<detail::any_stage> stage_maker::operator()() const {
-  return recipe_->type.make(options(std::make_shared<detail::options_state>(recipe_)));
-}
+options option_source::get() const { return options(std::make_shared<detail::options_state>(recipe_)); }
 
-std::vector<std::string> stage_maker::check() const {
+std::vector<std::string> option_source::check(const std::function<void(const options&)>& make) const {
   const auto state = std::make_shared<detail::options_state>(recipe_);
   const place& where = recipe_->with.where();
   try {
-    recipe_->type.make(options(state));
+    make(options(state));
   } catch (const std::exception& error) {
     // What `options` throws has its place already.
     if (std::string_view(error.what()).find(": " + recipe_->owner) != std::string_view::npos) {
@@ -182,7 +179,7 @@ std::vector<std::string> stage_maker::check() const {
     if (std::ranges::count(asked, entry.key()) == 0) {
       entry.where().refuse(
           fmt::format("{}there is no option \"{}\". {}", recipe_->owner, entry.key(),
-                      asked.empty() ? "This stage takes none." : suggest(entry.key(), asked)));
+                      asked.empty() ? "This " + recipe_->kind + " takes none." : suggest(entry.key(), asked)));
     }
   }
   return state->asked_as_paths();

@@ -11,24 +11,6 @@ namespace {
 /// The part of a node that its stages without a share have among them, whatever the others state.
 constexpr double least_unstated_part = 0.01;
 
-/// Each stage's share, or what it can expect without one.
-std::vector<double> weights_of(const std::vector<placement_request>& requests) {
-  double unstated_part = 1;
-  double unstated_stages = 0;
-  for (const placement_request& request : requests) {
-    unstated_part -= request.share.value_or(0);
-    unstated_stages += request.takes_partition && !request.share ? 1 : 0;
-  }
-  const double usual =
-      std::max(unstated_part, least_unstated_part) / std::max(unstated_stages, 1.0);
-  std::vector<double> weights;
-  weights.reserve(requests.size());
-  for (const placement_request& request : requests) {
-    weights.push_back(request.takes_partition ? request.share.value_or(usual) : 0);
-  }
-  return weights;
-}
-
 /// The members of the least loaded groups. Adds the stage to their load.
 std::vector<int> choose_groups(const placement_request& request, double weight,
                                const std::vector<int>& cores, std::vector<double>& load) {
@@ -49,8 +31,18 @@ std::vector<int> choose_groups(const placement_request& request, double weight,
   return hosts;
 }
 
+void bring_chosen_forward(std::vector<int>& hosts, std::size_t wanted, std::size_t stage,
+                          double weight, const host_chooser& choose) {
+  for (auto next = hosts.begin(); next < hosts.begin() + std::ptrdiff_t(wanted); ++next) {
+    if (const auto chosen = choose(stage, weight / static_cast<double>(wanted), {next, hosts.end()})) {
+      const auto found = std::find(next, hosts.end(), *chosen);
+      std::rotate(next, found, found + 1);
+    }
+  }
+}
+
 void choose_hosts(const std::vector<placement_request>& requests, const std::vector<int>& cores,
-                  const link_speeds& links, std::vector<placement>& placed) {
+                  const link_speeds& links, const host_chooser& choose, std::vector<placement>& placed) {
   const std::vector<double> weights = weights_of(requests);
   const auto turn = [&](std::size_t stage) {
     const placement_request& request = requests[stage];
@@ -82,8 +74,11 @@ void choose_hosts(const std::vector<placement_request>& requests, const std::vec
     hosts = requests[stage].candidates;
     if (hosts.size() > requests[stage].most_hosts) {
       std::ranges::sort(hosts, {}, preference);
-      hosts.resize(requests[stage].most_hosts);
     }
+    if (choose && requests[stage].takes_partition && requests[stage].most_hosts < cores.size()) {
+      bring_chosen_forward(hosts, std::min(hosts.size(), requests[stage].most_hosts), stage, weights[stage], choose);
+    }
+    hosts.resize(std::min(hosts.size(), requests[stage].most_hosts));
     std::ranges::sort(hosts);
     if (hosts.size() == 1) {
       load[hosts.front()] += weights[stage] / cores[hosts.front()];
@@ -134,10 +129,27 @@ node_division divide(const node_claims& claims, double cores) {
 
 }  // namespace
 
+std::vector<double> weights_of(const std::vector<placement_request>& requests) {
+  double unstated_part = 1;
+  double unstated_stages = 0;
+  for (const placement_request& request : requests) {
+    unstated_part -= request.share.value_or(0);
+    unstated_stages += request.takes_partition && !request.share ? 1 : 0;
+  }
+  const double usual =
+      std::max(unstated_part, least_unstated_part) / std::max(unstated_stages, 1.0);
+  std::vector<double> weights;
+  weights.reserve(requests.size());
+  for (const placement_request& request : requests) {
+    weights.push_back(request.takes_partition ? request.share.value_or(usual) : 0);
+  }
+  return weights;
+}
+
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores, const link_speeds& links) {
+                                    const std::vector<int>& cores, const link_speeds& links, const host_chooser& choose) {
   std::vector<placement> placed(requests.size(), {{}, std::vector<double>(cores.size())});
-  choose_hosts(requests, cores, links, placed);
+  choose_hosts(requests, cores, links, choose, placed);
 
   std::vector<node_claims> claims(cores.size());
   std::vector<double> owed(requests.size());

@@ -34,11 +34,18 @@ struct placement {
 /// The speed of the link between two nodes, in any unit.
 using link_speeds = std::function<double(int, int)>;
 
+/// Chooses one of the candidates for the stage, which expects this part of the cluster. With
+/// nothing, the least loaded gets it.
+using host_chooser = std::function<std::optional<int>(std::size_t stage, double weight, const std::vector<int>& candidates)>;
+
+/// Each stage's share, or what it can expect without one.
+std::vector<double> weights_of(const std::vector<placement_request>& requests);
+
 /// Chooses each stage's nodes and divides every node's cores among its stages. Pure. The shares of
 /// the stages that are allowed on a node must not add up to more than 1. Among equally loaded
 /// nodes, a stage goes to the one best linked to its neighbours. GPUs are placed as nodes of their
 /// own.
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores, const link_speeds& links = {});
+                                    const std::vector<int>& cores, const link_speeds& links = {}, const host_chooser& choose = {});
 
 }  // namespace spillway

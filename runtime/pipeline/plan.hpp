@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <map>
@@ -20,6 +21,10 @@ using stage_id = std::size_t;
 /// Among a node's devices: the host, and then its GPUs.
 using device_id = std::size_t;
 inline constexpr device_id host_device_id = 0;
+
+struct policy_choice;
+struct stated_cost;
+struct job_setup;
 
 /// What a pipeline is planned for.
 struct cluster_shape {
@@ -145,6 +150,8 @@ struct planned_stage {
   /// Its instances live in worker processes.
   bool isolated = false;
   std::optional<duration> timeout;
+  /// What its steps take in a simulation. Null if the pipeline does not say.
+  std::shared_ptr<const stated_cost> cost;
 
   /// The ranks that run it, ascending. A stage has just one if it has a single instance, gathers,
   /// is followed or writes files. Never more than `instances`.
@@ -164,14 +171,7 @@ struct planned_stage {
            (key || ordered || kind.has_timers || kind.traits.writes_files ||
             (kind.may_emit_at_finish && is_heard));
   }
-  [[nodiscard]] bool runs_on(int rank) const {
-    for (const int host : hosts) {
-      if (host == rank) {
-        return true;
-      }
-    }
-    return false;
-  }
+  [[nodiscard]] bool runs_on(int rank) const { return std::ranges::binary_search(hosts, rank); }
 };
 
 /// A pipeline that has been checked, and placed on a cluster. Every node works from an equal copy.
@@ -184,6 +184,9 @@ struct plan {
   /// The settings that decide what the pipeline computes, by dotted key. A resumed run, and every
   /// node of one, must have the same.
   std::map<std::string, std::string> definition = {};
+  std::shared_ptr<const policy_choice> policies = {};
+  /// Null unless the pipeline has a `[jobs]` table.
+  std::shared_ptr<const job_setup> jobs = {};
 
   [[nodiscard]] int nodes() const { return static_cast<int>(cluster.cores.size()); }
 };

@@ -6,7 +6,7 @@
 #include <spillway/error.hpp>
 
 #include "runtime/memory/capacity.hpp"
-#include "runtime/pipeline/availability.hpp"
+
 #include "runtime/pipeline/definition.hpp"
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
@@ -16,7 +16,8 @@
 #include "runtime/pipeline/stage_keys.hpp"
 #include "runtime/pipeline/stretching_queues.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
-#include "runtime/scheduling/policy.hpp"
+#include "runtime/scheduling/policy_choice.hpp"
+#include "runtime/jobs/job_table.hpp"
 
 namespace spillway {
 namespace {
@@ -36,8 +37,8 @@ void apply_overrides(setting& document, const overrides& changes) {
 void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   constexpr std::string_view owner = "[pipeline]: ";
   check_keys(setting_reader(header, "pipeline").table(), owner,
-             {"name", "policy", "policy_with", "plugins"});
-  refuse_unavailable(header, owner);
+             {"name", "policy", "policy_with", "placement", "plugins"});
+  
   if (const setting* name = header.find("name")) {
     const setting_reader reader(*name, "the pipeline's name");
     planned.name = reader.text();
@@ -45,9 +46,8 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
       reader.refuse("is empty. Give one, or remove the key to use the file's.");
     }
   }
-  if (const setting* policy = header.find("policy")) {
-    planned.policy = setting_reader(*policy, "the policy").one_of(policy_names());
-  }
+  planned.policies = std::make_shared<policy_choice>(header, planned.jobs != nullptr);
+ planned.policy = planned.policies->name;
   if (const setting* plugins = header.find("plugins")) {
     for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {
       catalog.load_plugin(entry);
@@ -88,9 +88,11 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     throw pipeline_error(described.mistakes.front());
   }
   apply_overrides(described.document, changes);
-  check_keys(described.document, "at the top level ", {"pipeline", "stages"});
+  check_keys(described.document, "at the top level ", {"pipeline", "stages", "jobs"});
 
-  plan planned{.name = described.default_name, .policy = "cascade", .cluster = cluster};
+  plan planned{.name = described.default_name, .cluster = cluster};
+ const std::shared_ptr<job_setup> jobs = add_job_stages(described);
+ planned.jobs = jobs;
   stage_catalog catalog;
   read_header(*described.document.find("pipeline"), planned, catalog);
   std::vector<stage_entry> entries = read_stages(described, catalog);
@@ -115,6 +117,10 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     }
   }
   mark_stretching_queues(planned.stages);
+ check_device_policy(planned);
+ if (jobs) {
+ seat_jobs(*jobs, planned);
+}
   return planned;
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "runtime/packing/stage_placing.hpp"
 #include "runtime/pipeline/placement.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 
@@ -154,6 +155,28 @@ void add_overflow_seats(planned_stage& stage, device_kind preferred, std::size_t
   }
 }
 
+/// A generator that is preempted keeps its instance, so whatever preempts it needs another.
+void make_room_for_preemption(planned_stage& stage, std::size_t spare_instances) {
+  constexpr std::size_t preempted_for_each_lane = 15;
+  if (stage.key || takes_rounds(stage)) {
+    return;
+  }
+  for (const int rank : stage.hosts) {
+    for (seat& place : stage.seats[rank]) {
+      if (place.overflow) {
+        spare_instances -= place.instances;
+      }
+    }
+  }
+  for (const int rank : stage.hosts) {
+    for (seat& place : stage.seats[rank]) {
+      const std::size_t more = std::min(spare_instances, preempted_for_each_lane * place.instances);
+      place.instances += more;
+      spare_instances -= more;
+    }
+  }
+}
+
 void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind kind) {
   const cluster_shape& cluster = planned.cluster;
   const std::vector<site> sites = sites_of(cluster, kind);
@@ -187,9 +210,10 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
   std::vector<int> partitions(sites.size());
   std::ranges::transform(sites, partitions.begin(),
                          [&](site each) { return cluster.partitions(each.rank, each.device); });
-  const std::vector<placement> placed = place_stages(requests, partitions, [&](int from, int to) {
-    return link_speed(cluster, sites[from], sites[to]);
-  });
+  const auto& placing = planned.policies->placing;
+  const std::vector<placement> placed = place_stages(
+      requests, partitions, [&](int from, int to) { return link_speed(cluster, sites[from], sites[to]); },
+      placing ? choose_hosts_by(*placing, cluster, sites, requests) : host_chooser());
 
   for (std::size_t member = 0; member < members.size(); ++member) {
     planned_stage& stage = planned.stages[members[member]];
@@ -204,6 +228,9 @@ void seat_kind(plan& planned, const std::vector<stage_needs>& needs, device_kind
     // Overflow is a loan, and a silo makes none. A key stays on one device.
     if (own.may_overflow && planned.policy != "silo" && !stage.key) {
       add_overflow_seats(stage, kind, spare_instances, cluster);
+    }
+    if (planned.policies->devices.type.ranks_tasks) {
+      make_room_for_preemption(stage, spare_instances);
     }
   }
 }

@@ -3,52 +3,21 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-#include <cstdlib>
-#include <sstream>
+
 #include <stdexcept>
 
-#include "gpu/library_folder.hpp"
+#include "runtime/pipeline/plugin_library.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/stages/built_in.hpp"
 
 namespace spillway {
 namespace {
 
-namespace fs = std::filesystem;
+
 
 constexpr const char* entry_point = "spillway_plugin_1";
 
-std::vector<fs::path> candidates_for(const setting_reader& entry) {
-  const std::string name = entry.text();
-  if (name.empty() || name.find('/') != std::string::npos || name.ends_with(".so")) {
-    return {entry.input_path()};
-  }
-  const std::string file = fmt::format("lib{}.so", name);
-  std::vector<fs::path> candidates{entry.raw().where().resolve(file)};
-  const char* search_path = std::getenv("SPILLWAY_PLUGIN_PATH");
-  std::istringstream folders(search_path != nullptr ? search_path : "");
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    if (!folder.empty()) {
-      candidates.push_back(fs::absolute(folder) / file);
-    }
-  }
-  candidates.push_back(gpu::library_folder() / "spillway" / file);
-  return candidates;
-}
 
-fs::path locate(const setting_reader& entry) {
-  std::string tried;
-  for (const fs::path& candidate : candidates_for(entry)) {
-    if (std::error_code unreadable; fs::is_regular_file(candidate, unreadable)) {
-      return candidate;
-    }
-    tried += "\n  " + candidate.string();
-  }
-  entry.refuse(
-      fmt::format("names \"{}\", which was not found. Build it, give its path, or add its folder "
-                  "to SPILLWAY_PLUGIN_PATH. Looked for:{}",
-                  entry.text(), tried));
-}
 
 }  // namespace
 
@@ -58,11 +27,7 @@ stage_catalog::stage_catalog() {
 }
 
 void stage_catalog::load_plugin(const setting_reader& entry) {
-  const fs::path file = locate(entry);
-  void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    entry.refuse(fmt::format("names \"{}\", which cannot be loaded: {}", entry.text(), dlerror()));
-  }
+  const auto [file, library] = open_library(entry);
   if (!libraries_.insert(library).second) {
     return;
   }

@@ -14,8 +14,7 @@ class stage_catalog final : private registry {
  public:
   stage_catalog();
 
-  /// Loads an entry of `plugins`. The library stays loaded for good, since tasks and exceptions
-  /// may refer to its code long after the plan is gone.
+  /// Loads an entry of `plugins`.
   void load_plugin(const setting_reader& entry);
 
   [[nodiscard]] const detail::stage_type& find(const setting_reader& uses) const;

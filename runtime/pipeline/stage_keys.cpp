@@ -10,6 +10,7 @@
 #include "runtime/pipeline/replica_needs.hpp"
 #include "runtime/pipeline/stage_catalog.hpp"
 #include "runtime/pipeline/stage_maker.hpp"
+#include "runtime/pipeline/stated_cost.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 
 namespace spillway {
@@ -28,8 +29,8 @@ const std::vector<std::string>& stage_keys() {
       "uses",      "with",      "from",    "follows", "share",       "deadline",
       "batch",     "devices",   "memory",  "width",   "instances",   "replicas",
       "nodes",     "gather",    "key",     "ordered", "concurrency", "queue",
-      "when_full", "isolation", "timeout", "retries", "on_failure"};
-  return keys;
+      "when_full", "isolation", "timeout", "retries", "on_failure", "cost"};
+ return keys;
 }
 
 /// Names go into reports and ids, which are JSON.
@@ -311,6 +312,9 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_supervision(stage);
   read_isolation(stage);
   read_replicas(stage);
+ if (const auto cost = stage.find("cost")) {
+ stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));
+}
   return stage;
 }
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/pipeline/setting.hpp"
+#include "runtime/pipeline/option_source.hpp"
 
 namespace spillway {
 
@@ -13,18 +13,20 @@ namespace spillway {
 /// nothing in them changes, so they may be called from any thread.
 class stage_maker {
  public:
-  stage_maker(const std::string& stage, detail::stage_type type, setting with);
+  stage_maker(const std::string& stage, detail::stage_type type, setting with)
+      : type_(std::make_shared<detail::stage_type>(std::move(type))),
+        with_("stage", stage, std::move(with)) {}
 
-  std::unique_ptr<detail::any_stage> operator()() const;
+  std::unique_ptr<detail::any_stage> operator()() const { return type_->make(with_.get()); }
 
-  /// Makes one instance, and refuses whatever goes wrong and any option that it did not ask for.
-  /// Returns the options that it read as input paths.
-  [[nodiscard]] std::vector<std::string> check() const;
-
-  struct recipe;
+  /// Makes one instance, as `option_source::check` says.
+  [[nodiscard]] std::vector<std::string> check() const {
+    return with_.check([&](const options& with) { type_->make(with); });
+  }
 
  private:
-  std::shared_ptr<const recipe> recipe_;
+  std::shared_ptr<const detail::stage_type> type_;
+  option_source with_;
 };
 
 }  // namespace spillway

@@ -12,12 +12,8 @@ constexpr duration long_step = 50ms;
 
 }  // namespace
 
-cascade_policy::cascade_policy(const plan& planned, int rank, device_id device)
-    : plan_(planned),
-      ledger_(planned, rank, device),
-      stages_(stages_on_partitions(planned, rank, device)),
-      debts_(planned, rank, device),
-      downstream_(planned.cluster.partitions(rank, device)) {
+cascade_policy::cascade_policy(const device_info& device)
+    : described_(device.stages), ledger_(device), stages_(stages_on_partitions(device)), debts_(device), downstream_(device.partitions) {
   find_downstream();
 }
 
@@ -44,7 +40,7 @@ std::vector<lease> cascade_policy::decide(const device_load& load) {
 
 void cascade_policy::find_downstream() {
   for (std::size_t partition = 0; partition < downstream_.size(); ++partition) {
-    std::vector<bool> reached(plan_.stages.size());
+    std::vector<bool> reached(described_.size());
     std::vector<stage_id> frontier;
     const auto reach = [&](stage_id stage) {
       if (!reached[stage]) {
@@ -58,17 +54,14 @@ void cascade_policy::find_downstream() {
     while (!frontier.empty()) {
       const stage_id stage = frontier.back();
       frontier.pop_back();
-      for (const planned_output& output : plan_.stages[stage].outputs) {
-        std::ranges::for_each(output.consumers, reach);
-        std::ranges::for_each(output.followers, reach);
-      }
+      std::ranges::for_each(described_[stage].downstream, reach);
     }
     downstream_[partition] = std::move(reached);
   }
 }
 
 bool cascade_policy::has_deadline(stage_id stage) const {
-  return plan_.stages[stage].deadline.has_value();
+  return described_[stage].deadline.has_value();
 }
 
 lease cascade_policy::lease_for(std::size_t partition, const device_load& load,
@@ -76,6 +69,7 @@ lease cascade_policy::lease_for(std::size_t partition, const device_load& load,
   const auto& owners = ledger_.slices(partition);
   const auto is_long = [&](stage_id stage) { return load.stages[stage].step_cost > long_step; };
   lease granted;
+ granted.reserve(owners.size() + stages_.size() + 1);
   const auto add = [&](grant next) {
     next.rank = static_cast<int>(granted.size());
     granted.push_back(next);

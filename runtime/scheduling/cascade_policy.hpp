@@ -20,7 +20,7 @@ namespace spillway {
 /// While a burst is being repaid, 2 and then the stages that are owed come before 1.
 class cascade_policy final : public policy {
  public:
-  cascade_policy(const plan& planned, int rank, device_id device);
+  explicit cascade_policy(const device_info& device);
   std::vector<lease> decide(const device_load& load) override;
 
  private:
@@ -29,7 +29,7 @@ class cascade_policy final : public policy {
   [[nodiscard]] lease lease_for(std::size_t partition, const device_load& load,
                                 const std::vector<stage_id>& neediest_first) const;
 
-  const plan& plan_;
+  std::vector<stage_info> described_;
   share_ledger ledger_;
   /// The stages that have not finished, upstream first.
   std::vector<stage_id> stages_;

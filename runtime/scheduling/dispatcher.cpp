@@ -237,7 +237,7 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
       });
       break;
     }
-    if (option && (!best || option->since < best->since)) {
+    if (option && (!best || std::pair(option->call.rank, option->since) < std::pair(best->call.rank, best->since))) {
       best = option;
     }
   }

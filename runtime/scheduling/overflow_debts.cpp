@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "runtime/pipeline/seating.hpp"
+
 
 namespace spillway {
 namespace {
@@ -24,14 +24,10 @@ duration borrowed_by(stage_id stage, const device_load& load) {
 
 }  // namespace
 
-overflow_debts::overflow_debts(const plan& planned, int rank, device_id device)
-    : plan_(planned), accounts_(planned.stages.size()) {
-  for (stage_id stage = 0; stage < accounts_.size(); ++stage) {
-    if (const seat* own = seat_holding(planned.stages[stage], rank, device)) {
-      accounts_[stage].reach = device == host_device_id
-                                   ? static_cast<double>(own->instances) * own->width
-                                   : planned.cluster.partitions(rank, device);
-    }
+overflow_debts::overflow_debts(const device_info& device) {
+  for (const stage_info& stage : device.stages) {
+    const std::size_t reach = device.is_gpu ? device.partitions : stage.instances * stage.width;
+    accounts_.push_back({stage.deadline.has_value(), static_cast<double>(reach)});
   }
 }
 
@@ -43,7 +39,7 @@ void overflow_debts::update(const device_load& load, std::span<const stage_id> s
   duration overflow{};
   bool calm = true;
   for (const stage_id stage : stages) {
-    if (plan_.stages[stage].deadline) {
+    if (accounts_[stage].has_deadline) {
       deadline_shares += ledger.share(stage);
       const duration borrowed = borrowed_by(stage, load);
       overflow += borrowed - std::exchange(accounts_[stage].borrowed, borrowed);
@@ -60,13 +56,13 @@ void overflow_debts::update(const device_load& load, std::span<const stage_id> s
 
   const double fading = std::exp(-to_seconds(passed));
   for (const stage_id stage : stages) {
-    const planned_stage& planned = plan_.stages[stage];
+    
     account& own = accounts_[stage];
     const double share = ledger.share(stage);
     const duration served = load.stages[stage].served - own.served;
     own.served += served;
     own.recent_use = own.recent_use * fading + to_seconds(served);
-    if (planned.deadline) {
+    if (own.has_deadline) {
       continue;
     }
     if (own.owed == 0ns) {

@@ -13,7 +13,7 @@ namespace spillway {
 /// or, if it goes on, out of the deadline stage's own share.
 class overflow_debts {
  public:
-  overflow_debts(const plan& planned, int rank, device_id device);
+  explicit overflow_debts(const device_info& device);
 
   /// `stages` are those that still run on the device's partitions.
   void update(const device_load& load, std::span<const stage_id> stages,
@@ -31,6 +31,7 @@ class overflow_debts {
 
  private:
   struct account {
+ bool has_deadline = false;
     /// The partitions that its instances can fill without widening their steps.
     double reach = 0;
     duration served{};
@@ -45,7 +46,7 @@ class overflow_debts {
     bool collects = false;
   };
 
-  const plan& plan_;
+  
   std::vector<account> accounts_;
   run_time updated_at_{};
   /// When no stage with a deadline last had work.

@@ -1,17 +1,21 @@
 #include "runtime/scheduling/policy.hpp"
 
-#include <spillway/error.hpp>
-
+#include "runtime/pipeline/seating.hpp"
 #include "runtime/scheduling/cascade_policy.hpp"
+#include "runtime/scheduling/guarded_policy.hpp"
+#include "runtime/scheduling/policy_choice.hpp"
 #include "runtime/scheduling/share_ledger.hpp"
 
 namespace spillway {
 namespace {
 
+/// A policy that asks for the present moment again and again must still let the node work.
+constexpr duration shortest_sleep = std::chrono::microseconds(100);
+
 /// Each stage runs within its share, and nothing is lent.
 class silo_policy final : public policy {
  public:
-  silo_policy(const plan& planned, int rank, device_id device) : ledger_(planned, rank, device) {}
+  explicit silo_policy(const device_info& device) : ledger_(device) {}
 
   std::vector<lease> decide(const device_load& load) override {
     ledger_.update(load);
@@ -33,8 +37,8 @@ class silo_policy final : public policy {
 /// First come, first served, on every partition.
 class shared_policy final : public policy {
  public:
-  shared_policy(const plan& planned, int rank, device_id device) {
-    for (const stage_id stage : stages_on_partitions(planned, rank, device)) {
+  explicit shared_policy(const device_info& device) {
+    for (const stage_id stage : stages_on_partitions(device)) {
       everyone_.push_back({.stage = stage});
     }
   }
@@ -47,21 +51,67 @@ class shared_policy final : public policy {
   lease everyone_;
 };
 
+stage_info describe_stage(const planned_stage& stage, const seat* own, std::size_t partitions) {
+  stage_info info{.name = stage.name,
+                  .states_share = stage.share.has_value(),
+                  .is_stateful = stage.kind.is_stateful,
+                  .deadline = stage.deadline};
+  for (const planned_output& output : stage.outputs) {
+    info.downstream.insert(info.downstream.end(), output.consumers.begin(), output.consumers.end());
+    info.downstream.insert(info.downstream.end(), output.followers.begin(), output.followers.end());
+  }
+  if (own != nullptr && stage.takes_partition()) {
+    info.runs_here = true;
+    info.spans_gpus = !own->with_devices.empty();
+    info.share = info.spans_gpus ? own->guaranteed / own->width * static_cast<double>(partitions)
+                                 : own->guaranteed;
+    info.width = own->width;
+    info.instances = own->instances;
+  }
+  return info;
+}
+
 }  // namespace
 
 std::vector<std::string> policy_names() { return {"cascade", "silo", "shared"}; }
 
+detail::policy_type built_in_device_policy(const std::string& name) {
+  if (name == "cascade") {
+    return detail::policy_type_of<cascade_policy>();
+  }
+  if (name == "silo") {
+    return detail::policy_type_of<silo_policy>();
+  }
+  return name == "shared" ? detail::policy_type_of<shared_policy>() : detail::policy_type();
+}
+
+device_info describe_device(const plan& planned, int rank, device_id device) {
+  device_info info{.node = planned.cluster.launch_rank(rank),
+                   .is_gpu = device != host_device_id,
+                   .partitions = static_cast<std::size_t>(planned.cluster.partitions(rank, device))};
+  for (const planned_stage& stage : planned.stages) {
+    info.stages.push_back(
+        describe_stage(stage, seat_holding(stage, rank, device), info.partitions));
+  }
+  return info;
+}
+
 std::unique_ptr<policy> make_policy(const plan& planned, int rank, device_id device) {
-  if (planned.policy == "cascade") {
-    return std::make_unique<cascade_policy>(planned, rank, device);
+ device_info info = describe_device(planned, rank, device);
+ const chosen_policy& chosen = planned.policies->devices;
+  if (!chosen.is_plugin) {
+    return chosen.type.for_device(chosen.with.get(), info);
   }
-  if (planned.policy == "silo") {
-    return std::make_unique<silo_policy>(planned, rank, device);
+  return std::make_unique<guarded_policy>(chosen, std::move(info));
+}
+
+run_time next_decision(const std::vector<std::shared_ptr<policy>>& rules, bool is_active,
+                       run_time now) {
+  run_time next = is_active ? now + policy_interval : never;
+  for (const auto& each : rules) {
+    next = std::min(next, std::max(each->wake_at().value_or(never), now + shortest_sleep));
   }
-  if (planned.policy == "shared") {
-    return std::make_unique<shared_policy>(planned, rank, device);
-  }
-  throw pipeline_error("there is no policy \"" + planned.policy + '"');
+  return next;
 }
 
 }  // namespace spillway

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/pipeline/seating.hpp"
+
 
 namespace spillway {
 namespace {
@@ -43,35 +43,30 @@ void write_off(std::vector<share_ledger::slice>& owners) {
 
 }  // namespace
 
-std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device_id device) {
+std::vector<stage_id> stages_on_partitions(const device_info& device) {
   std::vector<stage_id> stages;
-  for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
-    if (planned.stages[stage].takes_partition() &&
-        seat_holding(planned.stages[stage], rank, device) != nullptr) {
+  for (stage_id stage = 0; stage < device.stages.size(); ++stage) {
+    if (device.stages[stage].runs_here) {
       stages.push_back(stage);
     }
   }
   return stages;
 }
 
-share_ledger::share_ledger(const plan& planned, int rank, device_id device)
-    : on_gpu_(device != host_device_id),
-      widths_(planned.stages.size()),
-      in_one_step_(planned.stages.size()),
-      grouped_(planned.stages.size()),
-      shares_(planned.stages.size()),
-      slices_(planned.cluster.partitions(rank, device)),
-      had_work_(planned.stages.size()) {
-  for (const stage_id stage : stages_on_partitions(planned, rank, device)) {
-    const seat& own = *seat_holding(planned.stages[stage], rank, device);
-    grouped_[stage] = !own.with_devices.empty();
-    if (grouped_[stage]) {
-      shares_[stage] = own.guaranteed / own.width * static_cast<double>(slices_.size());
-    } else {
-      shares_[stage] = own.overflow ? overflow_share : own.guaranteed;
-    }
-    in_one_step_[stage] = own.instances == 1 && planned.stages[stage].share ? own.guaranteed : 0;
-    widths_[stage] = grouped_[stage] ? 1 : own.width;
+share_ledger::share_ledger(const device_info& device)
+    : on_gpu_(device.is_gpu),
+      widths_(device.stages.size()),
+      in_one_step_(device.stages.size()),
+      grouped_(device.stages.size()),
+      shares_(device.stages.size()),
+      slices_(device.partitions),
+      had_work_(device.stages.size()) {
+  for (const stage_id stage : stages_on_partitions(device)) {
+    const stage_info& own = device.stages[stage];
+    grouped_[stage] = own.spans_gpus;
+    shares_[stage] = own.share > 0 ? own.share : overflow_share;
+    in_one_step_[stage] = own.instances == 1 && own.states_share ? own.share : 0;
+    widths_[stage] = own.spans_gpus ? 1 : own.width;
   }
   lay_out();
 }

@@ -7,7 +7,7 @@
 namespace spillway {
 
 /// The stages that run on a device's partitions, upstream first.
-std::vector<stage_id> stages_on_partitions(const plan& planned, int rank, device_id device);
+std::vector<stage_id> stages_on_partitions(const device_info& device);
 
 /// Lays the stages' shares out on a device's partitions, and keeps account of what each is owed.
 /// A GPU on which no such layout would keep the shares is shared by time alone: every stage has the
@@ -27,7 +27,7 @@ class share_ledger {
     duration savings{};
   };
 
-  share_ledger(const plan& planned, int rank, device_id device);
+  explicit share_ledger(const device_info& device);
 
   void update(const device_load& load);
   /// Divides the finished stages' shares among the rest, in proportion. True if any had finished

@@ -73,10 +73,9 @@ TEST_F(refusals, a_misspelling_suggests_the_nearest_name) {
 TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
   constexpr const char* cause = "is not available in this version";
   expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
-  EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}"),
-              AllOf(StartsWith("p.toml:1: "), HasSubstr(cause)));
-  EXPECT_EQ(
-      refusal("pipeline.policy_with = {}\n" + preamble +
+  EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}\n" + preamble),
+              AllOf(StartsWith("p.toml:1: "), HasSubstr("This policy takes none")));
+ EXPECT_EQ(refusal("pipeline.policy_with = {}\n" + preamble +
               "x = {uses = 'pass', from = 'source', when_full = 'wait', on_failure = 'stop'}"),
       "(accepted)");
 }

@@ -256,6 +256,9 @@ struct StageProgress {
   overflowed @10 :Int64;
   retried @11 :UInt64;
   dropped @12 :UInt64;
+  starts @13 :UInt64;
+  starting @14 :Int64;
+  stepTimes @15 :List(UInt64);
 }
 
 struct NodeProgress {

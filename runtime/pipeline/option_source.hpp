@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <spillway/options.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/pipeline/setting.hpp"
+
+namespace spillway {
+
+/// The table of options of a stage or a policy. Copies share it, and nothing in it changes.
+class option_source {
+ public:
+  option_source() = default;
+  /// `kind` is "stage" or "policy".
+  option_source(const std::string& kind, const std::string& name, setting with);
+
+  [[nodiscard]] options get() const;
+  /// Refuses whatever goes wrong in `make`, and any option that it does not ask for. Returns the
+  /// options that it read as input paths.
+  std::vector<std::string> check(const std::function<void(const options&)>& make) const;
+
+  struct recipe;
+
+ private:
+  std::shared_ptr<const recipe> recipe_;
+};
+
+}  // namespace spillway

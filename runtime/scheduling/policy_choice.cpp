@@ -1,0 +1,126 @@
+#include "runtime/scheduling/policy_choice.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <spillway/job_policy.hpp>
+#include <spillway/placement_policy.hpp>
+
+#include "runtime/packing/placements.hpp"
+#include "runtime/pipeline/plugin_library.hpp"
+#include "runtime/pipeline/suggestion.hpp"
+#include "runtime/scheduling/policy.hpp"
+
+namespace spillway {
+namespace {
+
+/// Nobody passes a job that waits.
+class first_come_first_served final : public job_policy {
+ public:
+  void admit(job_board& board) override {
+    for (const job* each : board.jobs()) {
+      if (!each->is_running && !board.start(*each)) {
+        return;
+      }
+    }
+  }
+};
+
+std::optional<detail::policy_type> built_in_policy(const std::string& name) {
+  if (name == "fcfs") {
+    return detail::policy_type_of<first_come_first_served>();
+  }
+  if (detail::policy_type type = built_in_device_policy(name); type.for_device) {
+    return type;
+  }
+  return built_in_placement(name);
+}
+
+std::string plugin_name(const std::filesystem::path& library) {
+  const std::string stem = library.stem();
+  return stem.starts_with("lib") && stem.size() > 3 ? stem.substr(3) : stem;
+}
+
+chosen_policy load_policy(const setting_reader& name) {
+  if (!names_a_path(name.text()) && !find_library(name)) {
+    std::vector<std::string> known = policy_names();
+    known.emplace_back("fcfs");
+    std::ranges::copy(placement_names(), std::back_inserter(known));
+    if (nearest_name(name.text(), known)) {
+      std::ignore = name.one_of(known);
+    }
+    name.refuse(fmt::format(
+        "cannot be \"{0}\": it is not built in, and no lib{0}.so was found. Give a plug-in's path, "
+        "add its folder to SPILLWAY_PLUGIN_PATH, or use one of: {1}.",
+        name.text(), fmt::join(known, ", ")));
+  }
+  const auto [file, handle] = open_library(name);
+  auto* describe = reinterpret_cast<void (*)(detail::policy_type&)>(dlsym(handle, "spillway_policy_1"));
+  if (describe == nullptr) {
+    name.refuse(fmt::format("names {}, which is no policy for this version of Spillway. Give it a "
+                            "SPILLWAY_POLICY line and rebuild it.",
+                            file.string()));
+  }
+  chosen_policy loaded{.name = plugin_name(file), .is_plugin = true};
+  describe(loaded.type);
+  return loaded;
+}
+
+chosen_policy usual_policy(const std::string& name, const place& where) {
+  const setting written(name, where);
+  return find_policy({written, "the policy"});
+}
+
+}  // namespace
+
+chosen_policy find_policy(const setting_reader& name, const setting* with) {
+  const auto built_in = built_in_policy(name.text());
+  chosen_policy chosen = built_in ? chosen_policy{name.text(), *built_in} : load_policy(name);
+  chosen.with = {"policy", chosen.name,
+                 with != nullptr ? setting_reader(*with, "policy_with").table()
+                                 : setting::table(name.raw().where())};
+  if (chosen.type.for_jobs) {
+    chosen.with.check([&](const options& given) { chosen.type.for_jobs(given); });
+  } else if (chosen.type.for_placing) {
+    chosen.with.check([&](const options& given) { chosen.type.for_placing(given); });
+  }
+  return chosen;
+}
+
+chosen_policy find_placement(const setting_reader& name, const setting* with) {
+  chosen_policy chosen = find_policy(name, with);
+  if (!chosen.type.for_placing) {
+    name.refuse(fmt::format("cannot be \"{}\", which places nothing. Use a plug-in that derives "
+                            "from placement_policy, or one of: {}.",
+                            chosen.name, fmt::join(placement_names(), ", ")));
+  }
+  return chosen;
+}
+
+policy_choice::policy_choice(const setting& header, bool has_jobs)
+    : devices(usual_policy("cascade", header.where())), jobs(usual_policy("fcfs", header.where())) {
+  const setting usual(has_jobs ? jobs.name : devices.name, header.where());
+  const setting* stated = header.find("policy");
+  const setting_reader reader(stated != nullptr ? *stated : usual, "the policy");
+  const chosen_policy chosen = find_policy(reader, header.find("policy_with"));
+  name = chosen.name;
+  if (chosen.type.for_placing) {
+    placing = chosen;
+  } else {
+    (chosen.type.for_jobs ? jobs : devices) = chosen;
+  }
+  if (chosen.type.for_jobs && !has_jobs) {
+    reader.refuse(fmt::format("\"{}\" admits jobs, and the pipeline has no [jobs] table", name));
+  }
+  if (const setting* placement = header.find("placement"); placement != nullptr && !placing) {
+    placing = find_placement({*placement, "the placement"});
+  }
+}
+
+void check_device_policy(const plan& planned) {
+  const chosen_policy& chosen = planned.policies->devices;
+  const device_info first = describe_device(planned, 0, host_device_id);
+  chosen.with.check([&](const options& given) { chosen.type.for_device(given, first); });
+}
+
+}  // namespace spillway
