@@ -36,7 +36,7 @@ json key_named(const std::string& name) {
 }
 
 std::size_t site_number_of(const std::string& name, std::size_t sites) {
- return mix(std::hash<std::string>()(name)) % sites;
+  return mix(std::hash<std::string>()(name)) % sites;
 }
 
 }  // namespace spillway

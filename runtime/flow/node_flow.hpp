@@ -173,8 +173,10 @@ class node_flow {
     return !rankers_.empty() && rankers_[device] && !stage.sorts && !stage.hands &&
            !stage.planned.key && !stage.planned.kind.is_source && !stage.planned.kind.has_timers;
   }
-  [[nodiscard]] double rank_of(stage_id id, device_id device, const task& item, duration served) const;
-  [[nodiscard]] std::optional<next_call> next_by_rank(stage_id id, device_id device, run_time now) const;
+  [[nodiscard]] double rank_of(stage_id id, device_id device, const task& item,
+                               duration served) const;
+  [[nodiscard]] std::optional<next_call> next_by_rank(stage_id id, device_id device,
+                                                      run_time now) const;
   void prepare_ranked(stage_id id, stint& work);
 
   // node_flow_stints.cpp: what goes to a lane, and what comes back.

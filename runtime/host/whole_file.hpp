@@ -1,21 +1,19 @@
 #pragma once
 
-#include <cerrno>
+#include <sys/types.h>
+
 #include <filesystem>
-#include <fstream>
+#include <optional>
+#include <string>
 #include <string_view>
-#include <system_error>
 
 namespace spillway {
 
-/// Replaces the file. Throws std::system_error, naming it.
-inline void write_whole_file(const std::filesystem::path& file, std::string_view content) {
-  std::ofstream out(file, std::ios::binary);
-  out << content;
-  out.close();
-  if (!out) {
-    throw std::system_error(errno, std::generic_category(), "cannot write " + file.string());
-  }
-}
+/// The file appears whole or not at all. Throws std::system_error.
+void write_atomically(const std::filesystem::path& file, std::string_view content,
+                      mode_t mode = 0666);
+
+/// Nothing if it cannot be read.
+std::optional<std::string> read_whole(const std::filesystem::path& file);
 
 }  // namespace spillway

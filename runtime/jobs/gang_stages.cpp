@@ -127,7 +127,9 @@ class gang_admitter {
     bool is_stopping = false;
   };
 
-  [[nodiscard]] duration on_our_clock(duration traced) const { return scaled(traced, 1 / setup_->speed); }
+  [[nodiscard]] duration on_our_clock(duration traced) const {
+    return scaled(traced, 1 / setup_->speed);
+  }
 
   [[nodiscard]] run_time next_wake(run_time now) const {
     run_time next = now + scaled(1min, setup_->speed);
@@ -159,7 +161,8 @@ class gang_admitter {
       if (run.left == 0ns) {
         end(number, now);
       } else {
-        run.left = std::min(run.left, on_our_clock(setup_->trace[number].length)) + on_our_clock(setup_->restart);
+        run.left = std::min(run.left, on_our_clock(setup_->trace[number].length)) +
+                   on_our_clock(setup_->restart);
       }
     }
   }
@@ -187,7 +190,10 @@ class gang_admitter {
       for (const placer::holding& held : ledger_->gang(number)) {
         for (const std::size_t device : held.gpus) {
           run.members.push_back(setup_->keys[held.node][device]);
-          ctx.emit(task().set_field("device", run.members.back()).set_field("job", number).set_field("left", run.left.count()));
+          ctx.emit(task()
+                       .set_field("device", run.members.back())
+                       .set_field("job", number)
+                       .set_field("left", run.left.count()));
         }
       }
       run.awaited = run.members.size();

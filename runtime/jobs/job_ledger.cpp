@@ -121,13 +121,15 @@ void job_ledger::watch_for_stall() {
   if (is_idle && (wake_ == never || idle_decisions_ > most_idle_decisions)) {
     throw policy_fault::broke(
         chosen_.name, "a run never waits in silence",
-        fmt::format("it leaves the cluster empty with {} waiting, such as \"{}\", and no more to come",
-                    counted(present_.size(), "job"), present_.front()->name));
+        fmt::format(
+            "it leaves the cluster empty with {} waiting, such as \"{}\", and no more to come",
+            counted(present_.size(), "job"), present_.front()->name));
   }
 }
 
 std::size_t job_ledger::number_of(const job& given, bool should_run, const char* call) {
-  const bool is_ours = !std::less()(&given, jobs_.data()) && std::less()(&given, jobs_.data() + jobs_.size());
+  const bool is_ours =
+      !std::less()(&given, jobs_.data()) && std::less()(&given, jobs_.data() + jobs_.size());
   const std::size_t number = is_ours ? &given - jobs_.data() : 0;
   if (!is_ours || has_ended(number) || given.submitted > now_) {
     throw policy_fault::broke(
@@ -174,8 +176,8 @@ bool job_ledger::find_gang(std::size_t number) {
   }
   std::vector<placer::holding> gang;
   for (double left = width; left > 0; left -= gang.back().wanted.gpus) {
-    std::optional<placer::holding> held =
-        devices_.place(demand_of(left < 1 ? left : std::min<double>(left, std::ranges::max(idle_))));
+    std::optional<placer::holding> held = devices_.place(
+        demand_of(left < 1 ? left : std::min<double>(left, std::ranges::max(idle_))));
     if (!held) {
       return false;
     }
@@ -186,7 +188,8 @@ bool job_ledger::find_gang(std::size_t number) {
 }
 
 void job_ledger::count(const placer::holding& held, int sign) {
-  const auto idle = static_cast<int>(std::ranges::count(devices_.nodes()[held.node].gpu_milli, whole_device));
+  const auto idle =
+      static_cast<int>(std::ranges::count(devices_.nodes()[held.node].gpu_milli, whole_device));
   all_idle_ += idle - std::exchange(idle_[held.node], idle);
   in_use_ += sign * held.wanted.gpus * held.wanted.gpu_milli / double{whole_device};
 }

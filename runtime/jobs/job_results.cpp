@@ -36,7 +36,8 @@ std::string in_words(double seconds) {
   if (seconds >= 7200) {
     return fmt::format("{:.1f} h", seconds / 3600);
   }
-  return seconds >= 120 ? fmt::format("{:.1f} min", seconds / 60) : fmt::format("{:.3g} s", seconds);
+  return seconds >= 120 ? fmt::format("{:.1f} min", seconds / 60)
+                        : fmt::format("{:.3g} s", seconds);
 }
 
 }  // namespace
@@ -91,26 +92,29 @@ void job_results::write(const std::filesystem::path& folder) const {
       const char* const verdict = record.ended <= seen.deadline.value_or(never) ? "true" : "false";
       table += fmt::format("{},{},{},{},{},{},{},{}\n", csv_text(seen.name), seen.width,
                            to_seconds(seen.submitted), to_seconds(record.started),
-                           to_seconds(record.ended), to_seconds(record.ended - seen.submitted - record.ran),
+                           to_seconds(record.ended),
+                           to_seconds(record.ended - seen.submitted - record.ran),
                            record.preemptions, seen.deadline ? verdict : "");
     }
   }
-  write_whole_file(folder / "jobs.csv", table);
-  write_whole_file(folder / "jobs.json", summary().dump(2, ' ', false, json::error_handler_t::replace) + '\n');
+  write_atomically(folder / "jobs.csv", table);
+  write_atomically(folder / "jobs.json",
+                   summary().dump(2, ' ', false, json::error_handler_t::replace) + '\n');
 }
 
 std::string describe_jobs(const json& summary) {
-  std::string text = fmt::format(
-      "{} of {} completed in {} under {}, with {}\n", summary.value("completed", 0UL),
-      counted(summary.at("jobs"), "job"), in_words(summary.at("seconds")), summary.value("policy", ""),
-      counted(summary.at("preemptions"), "preemption"));
+  std::string text =
+      fmt::format("{} of {} completed in {} under {}, with {}\n", summary.value("completed", 0UL),
+                  counted(summary.at("jobs"), "job"), in_words(summary.at("seconds")),
+                  summary.value("policy", ""), counted(summary.at("preemptions"), "preemption"));
   for (const std::string what : {"completion", "queueing"}) {
     const json& spread = summary.at(what + "_seconds");
     text += fmt::format("{}: mean {}, p50 {}, p99 {}\n", what, in_words(spread.at("mean")),
                         in_words(spread.at("p50")), in_words(spread.at("p99")));
   }
   if (const double deadlines = summary.at("deadlines"); deadlines > 0) {
-    text += fmt::format("deadlines met: {:.1f}%\n", 100 * summary.value("deadlines_met", 0.0) / deadlines);
+    text += fmt::format("deadlines met: {:.1f}%\n",
+                        100 * summary.value("deadlines_met", 0.0) / deadlines);
   }
   return text + fmt::format("fairness: {:.3f}\n", summary.value("fairness", 0.0));
 }

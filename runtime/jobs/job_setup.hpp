@@ -12,6 +12,7 @@ namespace spillway {
 /// A pipeline's `[jobs]` table, and the devices that its jobs have.
 struct job_setup {
   place where{""};
+  std::filesystem::path file;
   std::vector<traced_job> trace;
   /// How many times faster than the trace a live run goes.
   double speed = 1;

@@ -44,7 +44,8 @@ void read_job_table(const setting& table, job_setup& setup) {
     keys.get("step").must_be("at least 100us");
   }
   const std::size_t count = keys.whole_number("count", INT_MAX, 1, INT_MAX);
-  setup.trace = read_job_trace(keys.get("trace").input_path(), read_trace_format(keys));
+  setup.file = keys.get("trace").input_path();
+  setup.trace = read_job_trace(setup.file, read_trace_format(keys));
   setup.trace.resize(std::min(setup.trace.size(), count));
 }
 
@@ -62,7 +63,8 @@ std::shared_ptr<job_setup> add_job_stages(detail::description& described) {
   const auto add = [&](const std::string& name, detail::stage_type type, const std::string& from) {
     setting& table = stages.find_or_set(name, setting::table(where));
     if (!table.is_table() || table.find("uses") != nullptr || described.types.contains(name)) {
-      table.where().refuse(fmt::format("[jobs] makes a stage \"{}\" of its own. Rename this one.", name));
+      table.where().refuse(
+          fmt::format("[jobs] makes a stage \"{}\" of its own. Rename this one.", name));
     }
     described.types.emplace(name, std::move(type));
     if (!from.empty()) {
@@ -101,10 +103,9 @@ void seat_jobs(job_setup& setup, const plan& planned) {
   }
   for (const traced_job& each : setup.trace) {
     if (each.seen.width > capacity) {
-      setup.where.refuse(fmt::format("[jobs]: job \"{}\" needs {} at once, and the cluster has {}",
-                                     each.seen.name,
-                                     counted(static_cast<std::size_t>(each.seen.width), on_gpus ? "GPU" : "core"),
-                                     capacity));
+      setup.where.refuse(fmt::format(
+          "[jobs]: job \"{}\" needs {} at once, and the cluster has {}", each.seen.name,
+          counted(static_cast<std::size_t>(each.seen.width), on_gpus ? "GPU" : "core"), capacity));
     }
   }
 }

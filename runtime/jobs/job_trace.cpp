@@ -21,7 +21,10 @@ constexpr double widest_job = 1e6;
 std::vector<trace_column> trace_columns() {
   using enum trace_column::kind;
   return {{{"name", "job_id", "id", "job"}, text},
-          {{"submitted", "submit_time", "creation_time", "timestamp", "submit", "arrival", "arrival_time"}, moment, true},
+          {{"submitted", "submit_time", "creation_time", "timestamp", "submit", "arrival",
+            "arrival_time"},
+           moment,
+           true},
           {{"width", "num_gpu", "num_gpus", "gpus", "gpu"}},
           {{"duration", "runtime"}},
           {{"ended", "deletion_time"}, moment},
@@ -60,7 +63,8 @@ class job_rows {
     for (std::size_t number = 0; number < jobs.size(); ++number) {
       job& each = jobs[number].seen;
       // A timestamp in seconds is good to a microsecond.
-      each.submitted = std::chrono::round<std::chrono::microseconds>(from_seconds(moments[number] - first));
+      each.submitted =
+          std::chrono::round<std::chrono::microseconds>(from_seconds(moments[number] - first));
       if (each.deadline) {
         *each.deadline += each.submitted;
       }
@@ -84,7 +88,9 @@ class job_rows {
     return columns;
   }
 
-  [[nodiscard]] bool has(const std::string& column) const { return !table_.found_as(column).empty(); }
+  [[nodiscard]] bool has(const std::string& column) const {
+    return !table_.found_as(column).empty();
+  }
 
   [[nodiscard]] double moment(const std::string& column) const {
     return table_.number(column, latest_moment) * (table_.holds_timestamps(column) ? 1 : unit_);
@@ -101,9 +107,10 @@ class job_rows {
       }
       return seconds;
     }
-    return std::min(table_.number("prompt_tokens", most_tokens) * to_seconds(format_.prompt_token) +
-                        table_.number("reply_tokens", most_tokens) * to_seconds(format_.reply_token),
-                    longest_seconds);
+    return std::min(
+        table_.number("prompt_tokens", most_tokens) * to_seconds(format_.prompt_token) +
+            table_.number("reply_tokens", most_tokens) * to_seconds(format_.reply_token),
+        longest_seconds);
   }
 
   [[nodiscard]] traced_job read_job(std::size_t number) const {
@@ -113,7 +120,8 @@ class job_rows {
     if (has("gpu_milli")) {
       read.width *= table_.number("gpu_milli", 1000) / 1000;
     }
-    read.width = read.width > 1 ? std::ceil(read.width) : std::ceil(read.width * 1000 - 1e-6) / 1000;
+    read.width =
+        read.width > 1 ? std::ceil(read.width) : std::ceil(read.width * 1000 - 1e-6) / 1000;
     read.width = std::abs(read.width);
     if (const auto allowed = table_.find_number("deadline", longest_seconds / unit_)) {
       read.deadline = from_seconds(*allowed * unit_);
@@ -136,7 +144,8 @@ std::vector<std::string> trace_column_names() {
   return names;
 }
 
-std::vector<traced_job> read_job_trace(const std::filesystem::path& file, const trace_format& format) {
+std::vector<traced_job> read_job_trace(const std::filesystem::path& file,
+                                       const trace_format& format) {
   return job_rows(file, format).read();
 }
 

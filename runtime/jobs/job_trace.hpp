@@ -33,6 +33,7 @@ struct trace_format {
 std::vector<std::string> trace_column_names();
 
 /// In order of submission, which begins at 0. Throws pipeline_error.
-std::vector<traced_job> read_job_trace(const std::filesystem::path& file, const trace_format& format);
+std::vector<traced_job> read_job_trace(const std::filesystem::path& file,
+                                       const trace_format& format);
 
 }  // namespace spillway

@@ -68,7 +68,13 @@ struct node_actors::cast {
   void obey(const control_message& order);
   void announce(const coordinator::announcement& news);
   [[nodiscard]] json report() const;
-  void end(json final_report, std::optional<setback> met = {});
+  void end(json final_report, std::optional<setback> met = {},
+           std::vector<node_progress> figures = {});
+  /// For a run that begins now, with its clock where the last commit left it.
+  [[nodiscard]] std::chrono::system_clock::time_point origin() const {
+    return std::chrono::system_clock::now() -
+           (settings.restored ? settings.restored->time : run_time());
+  }
   [[nodiscard]] std::string name_of(int rank) const {
     return "node " + std::to_string(planned.cluster.launch_rank(rank));
   }
@@ -79,8 +85,8 @@ struct node_actors::cast {
   outside world;
   /// Each is touched by its own actor alone.
   std::vector<std::shared_ptr<policy>> rules;
- /// The decisions so far. A timer that an earlier one set is void.
- std::uint64_t decisions = 0;
+  /// The decisions so far. A timer that an earlier one set is void.
+  std::uint64_t decisions = 0;
   coordinator run_state;
   std::atomic<bool> ended = false;
 
@@ -105,10 +111,10 @@ node_actors::cast::cast(const plan& planned_run, const node_settings& own, engin
       run_state(planned.nodes()) {
   for (device_id device = 0; device < planned.cluster.devices(settings.rank); ++device) {
     rules.push_back(make_policy(planned, settings.rank, device));
- if (planned.policies->devices.type.ranks_tasks) {
- work.rank_tasks(device, rules.back());
-}
- auto& owners = partitions.emplace_back();
+    if (planned.policies->devices.type.ranks_tasks) {
+      work.rank_tasks(device, rules.back());
+    }
+    auto& owners = partitions.emplace_back();
     for (int number = 0; number < planned.cluster.partitions(settings.rank, device); ++number) {
       owners.push_back(spawn([this, device, number](auto*) { return partition(device, number); }));
     }
@@ -169,7 +175,7 @@ caf::behavior node_actors::cast::partition(device_id device, std::size_t number)
 
 caf::behavior node_actors::cast::schedule(caf::event_based_actor* self) {
   const auto decide = [this, self] {
- const auto [loads, active] = work.review();
+    const auto [loads, active] = work.review();
     for (device_id device = 0; device < loads.size(); ++device) {
       std::vector<lease> leases = rules[device]->decide(loads[device]);
       for (std::size_t number = 0; number < leases.size(); ++number) {
@@ -232,7 +238,8 @@ caf::behavior node_actors::cast::take_part(caf::event_based_actor* self) {
 
 void node_actors::cast::obey(const control_message& order) {
   if (const auto* begin = std::get_if<begin_run>(&order)) {
-    work.begin(begin->origin);
+    // The time that this message took is likely less than two hosts' clocks differ by.
+    work.begin(settings.shares_clock ? begin->origin : origin());
   } else if (std::holds_alternative<drain_run>(order)) {
     work.drain();
   } else if (std::holds_alternative<end_run>(order)) {
@@ -252,10 +259,7 @@ caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
         self->delayed_send(self, update_interval, tick_atom::value);
       },
       [this](int rank, const control& message) {
-        // A run that begins now has its clock where the last commit left it.
-        const auto origin = std::chrono::system_clock::now() -
-                            (settings.restored ? settings.restored->time : run_time());
-        announce(run_state.receive(rank, std::move(*message), origin));
+        announce(run_state.receive(rank, std::move(*message), origin()));
       },
       [this](drain_atom) { announce(run_state.drain()); },
       [this](lose_atom, int rank, const std::string& cause) {
@@ -275,7 +279,7 @@ void node_actors::cast::announce(const coordinator::announcement& news) {
     world.notice(*line);
   }
   if (run_state.has_ended() && !ended) {
-    end(report(), run_state.setback_met());
+    end(report(), run_state.setback_met(), run_state.progress());
   }
 }
 
@@ -292,9 +296,10 @@ void node_actors::cast::tell_coordinator(control_message message) {
   }
 }
 
-void node_actors::cast::end(json final_report, std::optional<setback> met) {
+void node_actors::cast::end(json final_report, std::optional<setback> met,
+                            std::vector<node_progress> figures) {
   if (!ended.exchange(true)) {
-    world.ended(std::move(final_report), std::move(met));
+    world.ended(std::move(final_report), std::move(met), std::move(figures));
   }
 }
 

@@ -32,7 +32,9 @@ void latency_histogram::record(duration latency, std::uint64_t times) {
   buckets[bucket] += times;
 }
 
-std::uint64_t latency_histogram::count() const { return std::reduce(buckets.begin(), buckets.end()); }
+std::uint64_t latency_histogram::count() const {
+  return std::reduce(buckets.begin(), buckets.end());
+}
 
 void latency_histogram::merge(const latency_histogram& other) {
   // It may have come from another node, with buckets that no duration falls in.

@@ -13,7 +13,7 @@ struct latency_histogram {
   std::vector<std::uint64_t> buckets;
 
   void record(duration latency, std::uint64_t times = 1);
- [[nodiscard]] std::uint64_t count() const;
+  [[nodiscard]] std::uint64_t count() const;
   void merge(const latency_histogram& other);
   /// Zero if nothing was recorded.
   [[nodiscard]] duration quantile(double fraction) const;

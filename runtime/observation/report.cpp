@@ -29,9 +29,9 @@ void add(stage_progress& total, const stage_progress& part) {
   total.overflowed += part.overflowed;
   total.occupied += part.occupied;
   total.latency.merge(part.latency);
- total.starts += part.starts;
- total.starting += part.starting;
- total.step_times.merge(part.step_times);
+  total.starts += part.starts;
+  total.starting += part.starting;
+  total.step_times.merge(part.step_times);
 }
 
 device_counts count_devices(const plan& planned, int cores) {
@@ -183,9 +183,9 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     const stage_progress& total = history.stages[id];
     report["order"].push_back(stage.name);
     report["stages"][stage.name] = stage_report(stage, total);
- if (stage.takes_partition() && status != run_status::running) {
- report["stages"][stage.name]["profile"] = profile_of(total);
-}
+    if (stage.takes_partition() && status != run_status::running) {
+      report["stages"][stage.name]["profile"] = profile_of(total);
+    }
     busy += stage.takes_partition() ? total.busy - total.overflowed : duration();
   }
   if (history.energy_joules > 0) {

@@ -56,7 +56,8 @@ double clustering_score(const node_room& node, const demand& wanted) {
       (kind_of(pod) == kind_of(wanted) ? has_same : has_other) = true;
     }
   }
-  return (has_same ? 50 : 0) + (has_other ? 0 : 25) + 25 * (full_gpu - gpu_milli_of(node)) / full_gpu;
+  return (has_same ? 50 : 0) + (has_other ? 0 : 25) +
+         25 * (full_gpu - gpu_milli_of(node)) / full_gpu;
 }
 
 double packing_score(const node_room& node, const demand& wanted) {

@@ -23,7 +23,8 @@ std::optional<placer::holding> placer::place(const demand& wanted,
   if (feasible_.empty()) {
     return std::nullopt;
   }
-  const spot chosen = chosen_.ask("place", [&] { return policy_->place(wanted, nodes_, feasible_); });
+  const spot chosen =
+      chosen_.ask("place", [&] { return policy_->place(wanted, nodes_, feasible_); });
   check(wanted, chosen);
   holding held{wanted, chosen.node};
   if (wanted.shares_a_gpu()) {

@@ -51,8 +51,9 @@ std::vector<demand> read_pod_list(const std::filesystem::path& file) {
     if (pod.gpus == 0) {
       pod.gpu_milli = 0;
     } else if (pod.gpu_milli == 0 || (pod.gpus > 1 && pod.gpu_milli < whole_device)) {
-      table.refuse("gpu_milli", pod.gpus > 1 ? "a pod with several GPUs takes them whole, so it must be 1000"
-                                             : "a pod with a GPU needs more than 0 of it");
+      table.refuse("gpu_milli", pod.gpus > 1
+                                    ? "a pod with several GPUs takes them whole, so it must be 1000"
+                                    : "a pod with a GPU needs more than 0 of it");
     }
     std::istringstream models(table.text("gpu_spec"));
     for (std::string model; std::getline(models, model, '|');) {

@@ -25,9 +25,8 @@ spot scored_placement::place(const demand& wanted, std::span<const node_room> no
 }
 
 std::size_t scored_placement::tightest_gpu(const node_room& node, const demand& wanted) {
-  const auto tightest = std::ranges::min_element(node.gpu_milli, {}, [&](int left) {
-    return std::pair(left < wanted.gpu_milli, left);
-  });
+  const auto tightest = std::ranges::min_element(
+      node.gpu_milli, {}, [&](int left) { return std::pair(left < wanted.gpu_milli, left); });
   return tightest - node.gpu_milli.begin();
 }
 

@@ -39,7 +39,8 @@ class scored_placement : public placement_policy {
   template <class Score>
   rating best_outcome(const node_room& node, const demand& wanted, Score score_after) {
     rating best{-1e300};
-    for (std::size_t first = 0; first < (wanted.shares_a_gpu() ? node.gpu_milli.size() : 1); ++first) {
+    for (std::size_t first = 0; first < (wanted.shares_a_gpu() ? node.gpu_milli.size() : 1);
+         ++first) {
       if (leave(node, wanted, first)) {
         if (const double score = score_after(after_); score > best.score) {
           best = {score, first};

@@ -17,13 +17,12 @@ struct unavailable {
 };
 
 constexpr auto unavailable_settings = std::to_array<unavailable>({
-    
+
     {"uses", form::text_prefix, "python:", "Write the stage in C++, as a plug-in."},
 });
 
 bool matches(const unavailable& entry, std::string_view text) {
   switch (entry.written) {
-    
     case form::text:
       return text == entry.text;
     case form::text_prefix:

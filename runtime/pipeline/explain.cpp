@@ -117,10 +117,10 @@ std::string table_of(const std::vector<row>& rows) {
 }
 
 std::string_view policy_in_words(const chosen_policy& chosen) {
- const std::string& policy = chosen.name;
- if (chosen.is_plugin) {
- return "a plug-in, which alone decides whether the guarantees apply";
-}
+  const std::string& policy = chosen.name;
+  if (chosen.is_plugin()) {
+    return "a plug-in, which alone decides whether the guarantees apply";
+  }
   if (policy == "silo") {
     return "each stage runs only on its guaranteed cores, and nothing is lent";
   }
@@ -221,7 +221,8 @@ std::string explain(const plan& planned) {
     notes += fmt::format("Placement is by {}.\n", placing->name);
   }
   if (planned.jobs) {
-    notes += fmt::format("{} admits the trace's {}.\n", planned.policies->jobs.name, counted(planned.jobs->trace.size(), "job"));
+    notes += fmt::format("{} admits the trace's {}.\n", planned.policies->jobs.name,
+                         counted(planned.jobs->trace.size(), "job"));
   }
   std::size_t gpus = 0;
   for (const std::vector<gpu::device>& on_node : planned.cluster.gpus) {
@@ -234,7 +235,9 @@ std::string explain(const plan& planned) {
   const int cores = std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end());
   return fmt::format("Pipeline \"{}\" on {} with {}{}{}\n\n{}\nPolicy {}: {}.\n{}", planned.name,
                      counted(planned.nodes(), "node"), counted(cores, "core"), and_gpus,
-                     planned.nodes() == 1 ? "" : " in all", table_of(rows), planned.policies->devices.name, policy_in_words(planned.policies->devices), notes);
+                     planned.nodes() == 1 ? "" : " in all", table_of(rows),
+                     planned.policies->devices.name, policy_in_words(planned.policies->devices),
+                     notes);
 }
 
 }  // namespace spillway

@@ -4,7 +4,6 @@
 #include <memory>
 #include <spillway/options.hpp>
 #include <string>
-#include <vector>
 
 #include "runtime/pipeline/setting.hpp"
 
@@ -18,9 +17,12 @@ class option_source {
   option_source(const std::string& kind, const std::string& name, setting with);
 
   [[nodiscard]] options get() const;
-  /// Refuses whatever goes wrong in `make`, and any option that it does not ask for. Returns the
-  /// options that it read as input paths.
-  std::vector<std::string> check(const std::function<void(const options&)>& make) const;
+  using path_observer = std::function<void(const std::string& key)>;
+  /// Refuses whatever goes wrong in `make`, and any option that it does not ask for. Calls
+  /// `read_path` with each option that it read as an input path, even then.
+  void check(
+      const std::function<void(const options&)>& make,
+      const path_observer& read_path = [](const std::string&) {}) const;
 
   struct recipe;
 

@@ -6,8 +6,8 @@
 #include <spillway/error.hpp>
 #include <spillway/options.hpp>
 
-#include "runtime/pipeline/setting_reader.hpp"
 #include "runtime/pipeline/option_source.hpp"
+#include "runtime/pipeline/setting_reader.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 
 namespace spillway {
@@ -156,16 +156,22 @@ void options::refuse(std::string_view key, std::string_view cause) const {
 }
 
 option_source::option_source(const std::string& kind, const std::string& name, setting with)
-    : recipe_(std::make_shared<recipe>(recipe{fmt::format("{} \"{}\": ", kind, name), kind, std::move(with)})) {}
+    : recipe_(std::make_shared<recipe>(
+          recipe{fmt::format("{} \"{}\": ", kind, name), kind, std::move(with)})) {}
 
-options option_source::get() const { return options(std::make_shared<detail::options_state>(recipe_)); }
+options option_source::get() const {
+  return options(std::make_shared<detail::options_state>(recipe_));
+}
 
-std::vector<std::string> option_source::check(const std::function<void(const options&)>& make) const {
+void option_source::check(const std::function<void(const options&)>& make,
+                          const path_observer& read_path) const {
   const auto state = std::make_shared<detail::options_state>(recipe_);
   const place& where = recipe_->with.where();
   try {
     make(options(state));
+    std::ranges::for_each(state->asked_as_paths(), read_path);
   } catch (const std::exception& error) {
+    std::ranges::for_each(state->asked_as_paths(), read_path);
     // What `options` throws has its place already.
     if (std::string_view(error.what()).find(": " + recipe_->owner) != std::string_view::npos) {
       throw pipeline_error(error.what());
@@ -177,12 +183,11 @@ std::vector<std::string> option_source::check(const std::function<void(const opt
   const std::vector<std::string> asked = state->asked();
   for (const setting& entry : recipe_->with.children()) {
     if (std::ranges::count(asked, entry.key()) == 0) {
-      entry.where().refuse(
-          fmt::format("{}there is no option \"{}\". {}", recipe_->owner, entry.key(),
-                      asked.empty() ? "This " + recipe_->kind + " takes none." : suggest(entry.key(), asked)));
+      entry.where().refuse(fmt::format(
+          "{}there is no option \"{}\". {}", recipe_->owner, entry.key(),
+          asked.empty() ? "This " + recipe_->kind + " takes none." : suggest(entry.key(), asked)));
     }
   }
-  return state->asked_as_paths();
 }
 
 }  // namespace spillway

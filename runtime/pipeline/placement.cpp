@@ -34,7 +34,8 @@ std::vector<int> choose_groups(const placement_request& request, double weight,
 void bring_chosen_forward(std::vector<int>& hosts, std::size_t wanted, std::size_t stage,
                           double weight, const host_chooser& choose) {
   for (auto next = hosts.begin(); next < hosts.begin() + std::ptrdiff_t(wanted); ++next) {
-    if (const auto chosen = choose(stage, weight / static_cast<double>(wanted), {next, hosts.end()})) {
+    if (const auto chosen =
+            choose(stage, weight / static_cast<double>(wanted), {next, hosts.end()})) {
       const auto found = std::find(next, hosts.end(), *chosen);
       std::rotate(next, found, found + 1);
     }
@@ -42,7 +43,8 @@ void bring_chosen_forward(std::vector<int>& hosts, std::size_t wanted, std::size
 }
 
 void choose_hosts(const std::vector<placement_request>& requests, const std::vector<int>& cores,
-                  const link_speeds& links, const host_chooser& choose, std::vector<placement>& placed) {
+                  const link_speeds& links, const host_chooser& choose,
+                  std::vector<placement>& placed) {
   const std::vector<double> weights = weights_of(requests);
   const auto turn = [&](std::size_t stage) {
     const placement_request& request = requests[stage];
@@ -76,7 +78,8 @@ void choose_hosts(const std::vector<placement_request>& requests, const std::vec
       std::ranges::sort(hosts, {}, preference);
     }
     if (choose && requests[stage].takes_partition && requests[stage].most_hosts < cores.size()) {
-      bring_chosen_forward(hosts, std::min(hosts.size(), requests[stage].most_hosts), stage, weights[stage], choose);
+      bring_chosen_forward(hosts, std::min(hosts.size(), requests[stage].most_hosts), stage,
+                           weights[stage], choose);
     }
     hosts.resize(std::min(hosts.size(), requests[stage].most_hosts));
     std::ranges::sort(hosts);
@@ -147,7 +150,8 @@ std::vector<double> weights_of(const std::vector<placement_request>& requests) {
 }
 
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores, const link_speeds& links, const host_chooser& choose) {
+                                    const std::vector<int>& cores, const link_speeds& links,
+                                    const host_chooser& choose) {
   std::vector<placement> placed(requests.size(), {{}, std::vector<double>(cores.size())});
   choose_hosts(requests, cores, links, choose, placed);
 

@@ -36,7 +36,8 @@ using link_speeds = std::function<double(int, int)>;
 
 /// Chooses one of the candidates for the stage, which expects this part of the cluster. With
 /// nothing, the least loaded gets it.
-using host_chooser = std::function<std::optional<int>(std::size_t stage, double weight, const std::vector<int>& candidates)>;
+using host_chooser = std::function<std::optional<int>(std::size_t stage, double weight,
+                                                      const std::vector<int>& candidates)>;
 
 /// Each stage's share, or what it can expect without one.
 std::vector<double> weights_of(const std::vector<placement_request>& requests);
@@ -46,6 +47,7 @@ std::vector<double> weights_of(const std::vector<placement_request>& requests);
 /// nodes, a stage goes to the one best linked to its neighbours. GPUs are placed as nodes of their
 /// own.
 std::vector<placement> place_stages(const std::vector<placement_request>& requests,
-                                    const std::vector<int>& cores, const link_speeds& links = {}, const host_chooser& choose = {});
+                                    const std::vector<int>& cores, const link_speeds& links = {},
+                                    const host_chooser& choose = {});
 
 }  // namespace spillway

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
+#include "runtime/jobs/job_table.hpp"
 #include "runtime/memory/capacity.hpp"
-
+#include "runtime/pipeline/burst.hpp"
 #include "runtime/pipeline/definition.hpp"
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/edges.hpp"
@@ -17,7 +19,6 @@
 #include "runtime/pipeline/stretching_queues.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
 #include "runtime/scheduling/policy_choice.hpp"
-#include "runtime/jobs/job_table.hpp"
 
 namespace spillway {
 namespace {
@@ -37,8 +38,7 @@ void apply_overrides(setting& document, const overrides& changes) {
 void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   constexpr std::string_view owner = "[pipeline]: ";
   check_keys(setting_reader(header, "pipeline").table(), owner,
-             {"name", "policy", "policy_with", "placement", "plugins"});
-  
+             {"name", "policy", "policy_with", "placement", "plugins", "burst"});
   if (const setting* name = header.find("name")) {
     const setting_reader reader(*name, "the pipeline's name");
     planned.name = reader.text();
@@ -47,7 +47,10 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
     }
   }
   planned.policies = std::make_shared<policy_choice>(header, planned.jobs != nullptr);
- planned.policy = planned.policies->name;
+  planned.policy = planned.policies->name;
+  if (const setting* burst = header.find("burst")) {
+    planned.burst = read_burst(*burst);
+  }
   if (const setting* plugins = header.find("plugins")) {
     for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {
       catalog.load_plugin(entry);
@@ -76,34 +79,96 @@ std::vector<stage_entry> read_stages(const detail::description& described,
   return stages;
 }
 
+/// A pipeline that has been read and connected. Its entries point into its description.
+struct draft {
+  draft(const pipeline& stages, const overrides& changes)
+      : described(detail::pipeline_access::description_of(stages)) {
+    if (!described.mistakes.empty()) {
+      throw pipeline_error(described.mistakes.front());
+    }
+    apply_overrides(described.document, changes);
+    check_keys(described.document, "at the top level ", {"pipeline", "stages", "jobs"});
+    planned.jobs = jobs = add_job_stages(described);
+    read_header(*described.document.find("pipeline"), planned, catalog);
+    entries = read_stages(described, catalog);
+    connect(entries);
+    for (stage_entry& entry : entries) {
+      entry.planned.may_burst = may_burst(entry);
+    }
+  }
+
+  detail::description described;
+  plan planned{.name = described.default_name};
+  std::shared_ptr<job_setup> jobs;
+  stage_catalog catalog;
+  std::vector<stage_entry> entries;
+};
+
+std::string quoted_key(const std::string& key) {
+  return json(key).dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
 }  // namespace
+
+pipeline_outline make_outline(const pipeline& stages, const overrides& changes) {
+  const draft read(stages, changes);
+  pipeline_outline outline{.name = read.planned.name,
+                           .plugins = read.catalog.plugin_files(),
+                           .mentions_gpu = std::ranges::any_of(read.entries, mentions_gpu)};
+  const policy_choice& policies = *read.planned.policies;
+  outline.policies = policies.libraries;
+  if (read.jobs) {
+    outline.inputs["jobs.trace"] = read.jobs->file;
+  }
+  if (changes.trusts_options) {
+    return outline;
+  }
+  for (const stage_entry& entry : read.entries) {
+    std::vector<std::string> paths;
+    try {
+      check_options(entry, paths);
+    } catch (const pipeline_error& refusal) {
+      outline.refusal = outline.refusal.value_or(refusal.what());
+    }
+    const setting* with = entry.table->find("with");
+    for (const std::string& key : paths) {
+      if (const setting* path = with != nullptr ? with->find(key) : nullptr) {
+        outline.inputs[fmt::format("stages.{}.with.{}", quoted_key(entry.table->key()),
+                                   quoted_key(key))] =
+            setting_reader(*path, entry.owner() + key).input_path();
+      }
+    }
+    define_stage(outline.definition, entry, paths, read.described.document.where());
+  }
+  if (outline.refusal) {
+    outline.definition.clear();
+  }
+  return outline;
+}
 
 plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overrides& changes,
                const gpu_finder& find_gpus) {
   if (cluster.cores.empty() || std::ranges::min(cluster.cores) < 1) {
     throw pipeline_error("a run needs at least one node, and each node at least one core");
   }
-  detail::description described = detail::pipeline_access::description_of(stages);
-  if (!described.mistakes.empty()) {
-    throw pipeline_error(described.mistakes.front());
-  }
-  apply_overrides(described.document, changes);
-  check_keys(described.document, "at the top level ", {"pipeline", "stages", "jobs"});
-
-  plan planned{.name = described.default_name, .cluster = cluster};
- const std::shared_ptr<job_setup> jobs = add_job_stages(described);
- planned.jobs = jobs;
-  stage_catalog catalog;
-  read_header(*described.document.find("pipeline"), planned, catalog);
-  std::vector<stage_entry> entries = read_stages(described, catalog);
-  connect(entries);
+  draft read(stages, changes);
+  plan planned = std::move(read.planned);
+  planned.cluster = cluster;
+  std::vector<stage_entry>& entries = read.entries;
   if (find_gpus && std::ranges::any_of(entries, mentions_gpu)) {
     find_gpus(planned.cluster);
   }
   const std::vector<stage_needs> needs = check_needs(entries, planned.cluster);
   for (stage_entry& entry : entries) {
-    define_stage(planned.definition, entry, check_options(entry), described.document.where());
+    std::vector<std::string> paths;
+    if (!changes.trusts_options) {
+      check_options(entry, paths);
+    }
+    define_stage(planned.definition, entry, paths, read.described.document.where());
     planned.stages.push_back(std::move(entry.planned));
+  }
+  if (!changes.definition.empty()) {
+    planned.definition = changes.definition;
   }
   seat_stages(planned, needs);
   for (stage_id stage = 0; stage < entries.size(); ++stage) {
@@ -117,10 +182,10 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     }
   }
   mark_stretching_queues(planned.stages);
- check_device_policy(planned);
- if (jobs) {
- seat_jobs(*jobs, planned);
-}
+  check_device_policy(planned);
+  if (read.jobs) {
+    seat_jobs(*read.jobs, planned);
+  }
   return planned;
 }
 

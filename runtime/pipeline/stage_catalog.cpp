@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-
 #include <stdexcept>
 
 #include "runtime/pipeline/plugin_library.hpp"
@@ -13,11 +12,7 @@
 namespace spillway {
 namespace {
 
-
-
 constexpr const char* entry_point = "spillway_plugin_1";
-
-
 
 }  // namespace
 
@@ -28,6 +23,7 @@ stage_catalog::stage_catalog() {
 
 void stage_catalog::load_plugin(const setting_reader& entry) {
   const auto [file, library] = open_library(entry);
+  files_.push_back(file);
   if (!libraries_.insert(library).second) {
     return;
   }

@@ -17,6 +17,8 @@ class stage_catalog final : private registry {
   /// Loads an entry of `plugins`.
   void load_plugin(const setting_reader& entry);
 
+  /// The file of each entry so far.
+  [[nodiscard]] const std::vector<std::filesystem::path>& plugin_files() const { return files_; }
   [[nodiscard]] const detail::stage_type& find(const setting_reader& uses) const;
 
  private:
@@ -29,6 +31,7 @@ class stage_catalog final : private registry {
 
   std::map<std::string, provided_type> types_;
   std::set<void*> libraries_;
+  std::vector<std::filesystem::path> files_;
   /// Who is adding stages now.
   std::string provider_ = "Spillway itself";
 };

@@ -29,8 +29,8 @@ const std::vector<std::string>& stage_keys() {
       "uses",      "with",      "from",    "follows", "share",       "deadline",
       "batch",     "devices",   "memory",  "width",   "instances",   "replicas",
       "nodes",     "gather",    "key",     "ordered", "concurrency", "queue",
-      "when_full", "isolation", "timeout", "retries", "on_failure", "cost"};
- return keys;
+      "when_full", "isolation", "timeout", "retries", "on_failure",  "cost"};
+  return keys;
 }
 
 /// Names go into reports and ids, which are JSON.
@@ -312,14 +312,15 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_supervision(stage);
   read_isolation(stage);
   read_replicas(stage);
- if (const auto cost = stage.find("cost")) {
- stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));
-}
+  if (const auto cost = stage.find("cost")) {
+    stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));
+  }
   return stage;
 }
 
-std::vector<std::string> check_options(const stage_entry& stage) {
-  return stage.planned.make.target<stage_maker>()->check();
+void check_options(const stage_entry& stage, std::vector<std::string>& input_paths) {
+  stage.planned.make.target<stage_maker>()->check(
+      [&](const std::string& key) { input_paths.push_back(key); });
 }
 
 }  // namespace spillway

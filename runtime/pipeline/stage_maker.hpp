@@ -1,9 +1,9 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <spillway/detail/stage_type.hpp>
 #include <string>
-#include <vector>
 
 #include "runtime/pipeline/option_source.hpp"
 
@@ -20,8 +20,8 @@ class stage_maker {
   std::unique_ptr<detail::any_stage> operator()() const { return type_->make(with_.get()); }
 
   /// Makes one instance, as `option_source::check` says.
-  [[nodiscard]] std::vector<std::string> check() const {
-    return with_.check([&](const options& with) { type_->make(with); });
+  void check(const option_source::path_observer& read_path) const {
+    with_.check([&](const options& with) { type_->make(with); }, read_path);
   }
 
  private:

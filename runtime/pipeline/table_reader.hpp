@@ -31,7 +31,8 @@ class table_reader {
     table_->where().refuse(fmt::format("{}{} is required", owner_, key));
   }
 
-  [[nodiscard]] double number(const std::string& key, double usual, double least, double most) const {
+  [[nodiscard]] double number(const std::string& key, double usual, double least,
+                              double most) const {
     const auto value = find(key);
     if (value && (value->number() < least || value->number() > most)) {
       value->must_be(fmt::format("a number from {} to {}", least, most));

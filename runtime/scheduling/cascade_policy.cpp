@@ -13,7 +13,11 @@ constexpr duration long_step = 50ms;
 }  // namespace
 
 cascade_policy::cascade_policy(const device_info& device)
-    : described_(device.stages), ledger_(device), stages_(stages_on_partitions(device)), debts_(device), downstream_(device.partitions) {
+    : described_(device.stages),
+      ledger_(device),
+      stages_(stages_on_partitions(device)),
+      debts_(device),
+      downstream_(device.partitions) {
   find_downstream();
 }
 
@@ -69,7 +73,7 @@ lease cascade_policy::lease_for(std::size_t partition, const device_load& load,
   const auto& owners = ledger_.slices(partition);
   const auto is_long = [&](stage_id stage) { return load.stages[stage].step_cost > long_step; };
   lease granted;
- granted.reserve(owners.size() + stages_.size() + 1);
+  granted.reserve(owners.size() + stages_.size() + 1);
   const auto add = [&](grant next) {
     next.rank = static_cast<int>(granted.size());
     granted.push_back(next);

@@ -103,9 +103,9 @@ void guarded_policy::watch_for_stall(const std::vector<lease>& leases, const dev
 }
 
 void guarded_policy::refuse(const std::string& rule, const std::string& how) const {
-  throw policy_fault::broke(
-      chosen_.name, rule,
-      fmt::format("on {} of node {}, {}", device_.is_gpu ? "a GPU" : "the cores", device_.node, how));
+  throw policy_fault::broke(chosen_.name, rule,
+                            fmt::format("on {} of node {}, {}",
+                                        device_.is_gpu ? "a GPU" : "the cores", device_.node, how));
 }
 
 }  // namespace spillway

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <utility>
 
-
-
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;
@@ -56,7 +54,6 @@ void overflow_debts::update(const device_load& load, std::span<const stage_id> s
 
   const double fading = std::exp(-to_seconds(passed));
   for (const stage_id stage : stages) {
-    
     account& own = accounts_[stage];
     const double share = ledger.share(stage);
     const duration served = load.stages[stage].served - own.served;

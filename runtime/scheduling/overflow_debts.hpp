@@ -31,7 +31,7 @@ class overflow_debts {
 
  private:
   struct account {
- bool has_deadline = false;
+    bool has_deadline = false;
     /// The partitions that its instances can fill without widening their steps.
     double reach = 0;
     duration served{};
@@ -46,7 +46,6 @@ class overflow_debts {
     bool collects = false;
   };
 
-  
   std::vector<account> accounts_;
   run_time updated_at_{};
   /// When no stage with a deadline last had work.

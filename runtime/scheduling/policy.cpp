@@ -86,9 +86,10 @@ detail::policy_type built_in_device_policy(const std::string& name) {
 }
 
 device_info describe_device(const plan& planned, int rank, device_id device) {
-  device_info info{.node = planned.cluster.launch_rank(rank),
-                   .is_gpu = device != host_device_id,
-                   .partitions = static_cast<std::size_t>(planned.cluster.partitions(rank, device))};
+  device_info info{
+      .node = planned.cluster.launch_rank(rank),
+      .is_gpu = device != host_device_id,
+      .partitions = static_cast<std::size_t>(planned.cluster.partitions(rank, device))};
   for (const planned_stage& stage : planned.stages) {
     info.stages.push_back(
         describe_stage(stage, seat_holding(stage, rank, device), info.partitions));
@@ -97,9 +98,9 @@ device_info describe_device(const plan& planned, int rank, device_id device) {
 }
 
 std::unique_ptr<policy> make_policy(const plan& planned, int rank, device_id device) {
- device_info info = describe_device(planned, rank, device);
- const chosen_policy& chosen = planned.policies->devices;
-  if (!chosen.is_plugin) {
+  device_info info = describe_device(planned, rank, device);
+  const chosen_policy& chosen = planned.policies->devices;
+  if (!chosen.is_plugin()) {
     return chosen.type.for_device(chosen.with.get(), info);
   }
   return std::make_unique<guarded_policy>(chosen, std::move(info));

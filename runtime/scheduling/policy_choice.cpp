@@ -55,13 +55,15 @@ chosen_policy load_policy(const setting_reader& name) {
         name.text(), fmt::join(known, ", ")));
   }
   const auto [file, handle] = open_library(name);
-  auto* describe = reinterpret_cast<void (*)(detail::policy_type&)>(dlsym(handle, "spillway_policy_1"));
+  auto* describe =
+      reinterpret_cast<void (*)(detail::policy_type&)>(dlsym(handle, "spillway_policy_1"));
   if (describe == nullptr) {
-    name.refuse(fmt::format("names {}, which is no policy for this version of Spillway. Give it a "
-                            "SPILLWAY_POLICY line and rebuild it.",
-                            file.string()));
+    name.refuse(
+        fmt::format("names {}, which is no policy for this version of Spillway. Give it a "
+                    "SPILLWAY_POLICY line and rebuild it.",
+                    file.string()));
   }
-  chosen_policy loaded{.name = plugin_name(file), .is_plugin = true};
+  chosen_policy loaded{.name = plugin_name(file), .library = file};
   describe(loaded.type);
   return loaded;
 }
@@ -90,9 +92,10 @@ chosen_policy find_policy(const setting_reader& name, const setting* with) {
 chosen_policy find_placement(const setting_reader& name, const setting* with) {
   chosen_policy chosen = find_policy(name, with);
   if (!chosen.type.for_placing) {
-    name.refuse(fmt::format("cannot be \"{}\", which places nothing. Use a plug-in that derives "
-                            "from placement_policy, or one of: {}.",
-                            chosen.name, fmt::join(placement_names(), ", ")));
+    name.refuse(
+        fmt::format("cannot be \"{}\", which places nothing. Use a plug-in that derives "
+                    "from placement_policy, or one of: {}.",
+                    chosen.name, fmt::join(placement_names(), ", ")));
   }
   return chosen;
 }
@@ -104,6 +107,9 @@ policy_choice::policy_choice(const setting& header, bool has_jobs)
   const setting_reader reader(stated != nullptr ? *stated : usual, "the policy");
   const chosen_policy chosen = find_policy(reader, header.find("policy_with"));
   name = chosen.name;
+  if (chosen.is_plugin()) {
+    libraries["pipeline.policy"] = chosen.library;
+  }
   if (chosen.type.for_placing) {
     placing = chosen;
   } else {
@@ -114,6 +120,9 @@ policy_choice::policy_choice(const setting& header, bool has_jobs)
   }
   if (const setting* placement = header.find("placement"); placement != nullptr && !placing) {
     placing = find_placement({*placement, "the placement"});
+    if (placing->is_plugin()) {
+      libraries["pipeline.placement"] = placing->library;
+    }
   }
 }
 

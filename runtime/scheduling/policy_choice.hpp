@@ -28,7 +28,10 @@ struct chosen_policy {
   std::string name;
   detail::policy_type type;
   option_source with;
-  bool is_plugin = false;
+  /// Empty for a built-in one.
+  std::filesystem::path library = {};
+
+  [[nodiscard]] bool is_plugin() const { return !library.empty(); }
 
   /// Makes a call into it, and names it in whatever that throws.
   template <class Call>
@@ -62,6 +65,8 @@ struct policy_choice {
   std::optional<chosen_policy> placing;
   /// For the report.
   std::string name;
+  /// Of those that are plug-ins, by the dotted key that names each.
+  std::map<std::string, std::filesystem::path> libraries;
 };
 
 /// Makes the devices' policy once, to refuse wrong options before the run.

@@ -5,8 +5,6 @@
 #include <numeric>
 #include <utility>
 
-
-
 namespace spillway {
 namespace {
 using namespace std::chrono_literals;

@@ -29,7 +29,8 @@ auto without_advice_on_options(Read read) {
     std::string message = error.what();
     for (const char* advice : {" Set `decimal`", ", set `decimal`", ", or list the"}) {
       if (const std::size_t at = message.rfind(advice); at != std::string::npos) {
-        message.replace(at, std::string::npos, *advice == ' ' ? " Write numbers like 1234.5." : ".");
+        message.replace(at, std::string::npos,
+                        *advice == ' ' ? " Write numbers like 1234.5." : ".");
       }
     }
     throw pipeline_error(message);
@@ -50,8 +51,9 @@ named_table::named_table(std::filesystem::path file, std::vector<column> wanted,
 void named_table::open() {
   csv_reader rows(file_);
   find_header();
- std::optional<csv_row> first = rows.next();
- while (first && (first->number <= header_.number || is_comment(*first) || first->cells == header_.cells)) {
+  std::optional<csv_row> first = rows.next();
+  while (first &&
+         (first->number <= header_.number || is_comment(*first) || first->cells == header_.cells)) {
     first = rows.next();
   }
   table_options reading{.header = header_.number};
@@ -67,13 +69,15 @@ void named_table::open() {
     if (!found || wanted_[number].holds == column::kind::text) {
       continue;
     }
-    if (wanted_[number].holds == column::kind::moment && first && found->position < first->cells.size()) {
+    if (wanted_[number].holds == column::kind::moment && first &&
+        found->position < first->cells.size()) {
       const std::string& cell = first->cells[found->position];
       found->holds_timestamps = is_time(cell) && !read_number_cell(cell, notation::american) &&
                                 !read_number_cell(cell, notation::european);
     }
     std::erase(reading.text, header_.cells[found->position]);
-    (found->holds_timestamps ? reading.times : reading.numbers).push_back(header_.cells[found->position]);
+    (found->holds_timestamps ? reading.times : reading.numbers)
+        .push_back(header_.cells[found->position]);
   }
   records_ = read_csv_records(file_, reading);
 }
@@ -93,7 +97,7 @@ std::size_t named_table::match_columns(const csv_row& row) {
 }
 
 void named_table::find_header() {
- csv_reader rows(file_);
+  csv_reader rows(file_);
   std::size_t most_matched = 0;
   for (std::size_t seen = 0; seen < most_rows_above_header; ++seen) {
     std::optional<csv_row> row = rows.next();
@@ -105,15 +109,16 @@ void named_table::find_header() {
       header_ = *std::move(row);
     } else if (most_matched > 1) {
       break;
-}
-}
-if (header_.cells.empty()) {
+    }
+  }
+  if (header_.cells.empty()) {
     refuse_file("the file is empty");
   }
   match_columns(header_);
   for (std::size_t number = 0; number < wanted_.size(); ++number) {
     const std::vector<std::string> names = wanted_[number].spellings();
- if ((wanted_[number].is_required || !wanted_[number].stated_name.empty()) && !matches_[number]) {
+    if ((wanted_[number].is_required || !wanted_[number].stated_name.empty()) &&
+        !matches_[number]) {
       refuse_file(fmt::format(R"(it needs a column named "{}", and row {} has: {:.200})",
                               fmt::join(names, R"(" or ")"), header_.number,
                               fmt::to_string(fmt::join(header_.cells, ", "))));
@@ -139,7 +144,8 @@ bool named_table::next() {
 }
 
 const named_table::match* named_table::match_of(const std::string& name) const {
-  const auto asked = std::ranges::find(wanted_, name, [](const column& each) -> const std::string& { return each.names.front(); });
+  const auto asked = std::ranges::find(
+      wanted_, name, [](const column& each) -> const std::string& { return each.names.front(); });
   const std::optional<match>& found = matches_.at(asked - wanted_.begin());
   return found ? &*found : nullptr;
 }

@@ -75,7 +75,8 @@ TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
   expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
   EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}\n" + preamble),
               AllOf(StartsWith("p.toml:1: "), HasSubstr("This policy takes none")));
- EXPECT_EQ(refusal("pipeline.policy_with = {}\n" + preamble +
+  EXPECT_EQ(
+      refusal("pipeline.policy_with = {}\n" + preamble +
               "x = {uses = 'pass', from = 'source', when_full = 'wait', on_failure = 'stop'}"),
       "(accepted)");
 }
