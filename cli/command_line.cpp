@@ -6,6 +6,7 @@
 #include <spillway/run.hpp>
 
 #include "cli/completion.hpp"
+#include "cli/lab/lab_commands.hpp"
 #include "cli/launch_commands.hpp"
 #include "cli/terminal_text.hpp"
 
@@ -60,12 +61,11 @@ int run_command_line(int argc, const char* const* argv) {
   }
   action chosen;
   add_cluster_commands(app, chosen);
+  add_lab_commands(app, chosen);
   CLI::App* const project =
       app.add_subcommand("new", "Write a small project with a stage of its own");
   project->add_option("DIR", file, "A new or empty folder")->type_name("")->required();
   add_completion_command(app, chosen);
-  app.add_subcommand("sim")->group("")->preparse_callback(
-      [](std::size_t) { refuse_unbuilt("`spillway sim`"); });
 
   return parse_and(app, argc, argv, [&] {
     if (chosen) {

@@ -38,7 +38,9 @@ void add_plan_flags(CLI::App& command, run_flags& flags) {
       .add_option("--memory", flags.memory,
                   "What stages may allocate on each device (default: all but some headroom)")
       ->type_name("SIZE");
-  command.add_option("--policy", flags.changes.policy, "cascade, silo or shared")
+  command
+      .add_option("--policy", flags.changes.policy,
+                  "cascade, silo, shared, another built-in policy or a plug-in")
       ->type_name("NAME");
   command
       .add_option("--set", flags.changes.settings,

@@ -13,6 +13,7 @@ namespace spillway::cli {
 namespace {
 
 constexpr std::string_view blank = "-";
+constexpr std::size_t most_listed_nodes = 16;
 
 /// About three digits, and never an exponent.
 std::string figure(double value) {
@@ -66,30 +67,6 @@ std::vector<row> stage_rows(const json& report, bool live) {
   return rows;
 }
 
-/// Names go to the left and figures to the right, in as many columns as `width` has room for.
-std::vector<std::string> align(const std::vector<row>& rows, std::size_t width) {
-  constexpr std::size_t gap = 2;
-  std::vector<std::string> lines(rows.size());
-  std::size_t used = 0;
-  for (std::size_t column = 0; column < rows.front().size(); ++column) {
-    std::size_t widest = 0;
-    for (const row& cells : rows) {
-      widest = std::max(widest, display_width(cells[column]));
-    }
-    widest += column == 0 ? 0 : gap;
-    used += widest;
-    if (column > 0 && used > width) {
-      break;
-    }
-    for (std::size_t line = 0; line < rows.size(); ++line) {
-      const std::string& cell = rows[line][column];
-      const std::string padding(widest - display_width(cell), ' ');
-      lines[line] += column == 0 ? cell + padding : padding + cell;
-    }
-  }
-  return lines;
-}
-
 std::string utilization_of(const json& report) {
   bool on_cores = false;
   bool on_gpus = false;
@@ -139,6 +116,29 @@ std::string mishaps_of(const json& report, const std::filesystem::path& folder) 
 
 }  // namespace
 
+std::vector<std::string> align(const std::vector<row>& rows, std::size_t width) {
+  constexpr std::size_t gap = 2;
+  std::vector<std::string> lines(rows.size());
+  std::size_t used = 0;
+  for (std::size_t column = 0; column < rows.front().size(); ++column) {
+    std::size_t widest = 0;
+    for (const row& cells : rows) {
+      widest = std::max(widest, display_width(cells[column]));
+    }
+    widest += column == 0 ? 0 : gap;
+    used += widest;
+    if (column > 0 && used > width) {
+      break;
+    }
+    for (std::size_t line = 0; line < rows.size(); ++line) {
+      const std::string& cell = rows[line][column];
+      const std::string padding(widest - display_width(cell), ' ');
+      lines[line] += column == 0 ? cell + padding : padding + cell;
+    }
+  }
+  return lines;
+}
+
 std::vector<std::string> live_table(const json& report, window_size window) {
   std::vector<std::string> lines = align(stage_rows(report, true), window.columns);
   const std::string title = fmt::format("{}, using {}", headline(report), utilization_of(report));
@@ -162,22 +162,37 @@ std::string progress_line(const json& report) {
                      fmt::join(counts, ", "), utilization_of(report));
 }
 
+std::string resources_text(const json& report) {
+  std::string text = fmt::format("utilization: {}\n", utilization_of(report));
+  if (const double joules = report.value("energy_joules", 0.0); joules > 0) {
+    text += joules < 3.6e6 ? fmt::format("GPU energy:  {:.0f} J\n", joules)
+                           : fmt::format("GPU energy:  {} kWh\n", figure(joules / 3.6e6));
+  }
+  return text;
+}
+
 std::string closing_table(const json& report, const std::filesystem::path& folder) {
   const bool live = report.value("status", "") == "running";
-  const auto lines = align(stage_rows(report, live), std::numeric_limits<std::size_t>::max());
+  const auto lines = align(stage_rows(report, live));
   std::string text = fmt::format("{}\n\n{}\n\n", headline(report), fmt::join(lines, "\n"));
   std::vector<std::string> counts;
   for (const json& node : report.at("nodes")) {
     counts.push_back(fmt::format("{} on node {}{}", count_of(node, "completed"),
                                  count_of(node, "rank"), node.contains("lost") ? " (lost)" : ""));
   }
+  if (counts.size() > most_listed_nodes) {
+    const auto [fewest, most] =
+        std::minmax_element(report.at("nodes").begin(), report.at("nodes").end(),
+                            [](const json& one, const json& other) {
+                              return one.at("completed") < other.at("completed");
+                            });
+    counts = {fmt::format("from {} to {} on each of {} nodes", count_of(*fewest, "completed"),
+                          count_of(*most, "completed"), counts.size())};
+  }
   if (!counts.empty()) {
     text += fmt::format("completed:   {}\n", fmt::join(counts, ", "));
   }
-  text += fmt::format("utilization: {}\n", utilization_of(report));
-  if (report.contains("energy_joules")) {
-    text += fmt::format("GPU energy:  {:.0f} J\n", report.value("energy_joules", 0.0));
-  }
+  text += resources_text(report);
   if (report.contains("bottleneck")) {
     text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
   }

@@ -36,6 +36,12 @@ if(TARGET upscale)
     DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway RENAME demo.toml)
 endif()
 
+if(TARGET tiresias)
+  set_target_properties(edf las tiresias PROPERTIES INSTALL_RPATH "$ORIGIN/..")
+  install(TARGETS edf las tiresias DESTINATION ${plugin_folder})
+  install(DIRECTORY examples/policies DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway)
+endif()
+
 foreach(module spillway_cuda spillway_nccl spillway_gpu_survey upscale_cuda)
   if(TARGET ${module})
     set(folder ${CMAKE_INSTALL_LIBDIR})

@@ -153,9 +153,35 @@ class decoder {
             .overflowed = bounded(from.getOverflowed()),
             .occupied = bounded(from.getOccupied()),
             .latency = {read_all<std::uint64_t>(from.getLatency())},
-            .starts = from.getStarts(),
-            .starting = bounded(from.getStarting()),
-            .step_times = {read_all<std::uint64_t>(from.getStepTimes())}};
+            .profile = read(from.getProfile())};
+  }
+
+  [[nodiscard]] tally read(schema::Tally::Reader from) const {
+    if (from.getShift() > tally::largest_shift || from.getSums().size() > tally::most_stretches) {
+      throw std::runtime_error("it has a tally that is too long");
+    }
+    return {from.getShift(), read_all<std::uint64_t>(from.getSums())};
+  }
+
+  static stage_profile::effort read(schema::Effort::Reader from) {
+    return {from.getCount(), bounded(from.getTime())};
+  }
+
+  [[nodiscard]] stage_profile::output read(schema::OutputProfile::Reader from) const {
+    return {read(from.getTasks()), from.getAtFinish(), from.getBytes()};
+  }
+
+  [[nodiscard]] stage_profile read(schema::StageProfile::Reader from) const {
+    return {.starts = read(from.getStarts()),
+            .steps = read(from.getSteps()),
+            .finishes = read(from.getFinishes()),
+            .in_loops = bounded(from.getInLoops()),
+            .sleeps = from.getSleeps(),
+            .step_times = {read_all<std::uint64_t>(from.getStepTimes())},
+            .advances = read(from.getAdvances()),
+            .outputs = read_all<stage_profile::output>(from.getOutputs()),
+            .due = read(from.getDue()),
+            .busy = read(from.getBusy())};
   }
 
   [[nodiscard]] flow_message read(schema::FlowMessage::Reader from) const {

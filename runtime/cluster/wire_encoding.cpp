@@ -144,9 +144,36 @@ class encoder {
     to.setOverflowed(from.overflowed.count());
     to.setOccupied(from.occupied.count());
     write_all(to.initLatency(from.latency.buckets.size()), from.latency.buckets);
-    to.setStarts(from.starts);
-    to.setStarting(from.starting.count());
+    write(to.initProfile(), from.profile);
+  }
+
+  void write(schema::Tally::Builder to, const tally& from) {
+    to.setShift(from.shift);
+    write_all(to.initSums(from.sums.size()), from.sums);
+  }
+
+  static void write(schema::Effort::Builder to, const stage_profile::effort& from) {
+    to.setCount(from.count);
+    to.setTime(from.time.count());
+  }
+
+  void write(schema::OutputProfile::Builder to, const stage_profile::output& from) {
+    write(to.initTasks(), from.tasks);
+    to.setAtFinish(from.at_finish);
+    to.setBytes(from.bytes);
+  }
+
+  void write(schema::StageProfile::Builder to, const stage_profile& from) {
+    write(to.initStarts(), from.starts);
+    write(to.initSteps(), from.steps);
+    write(to.initFinishes(), from.finishes);
+    to.setInLoops(from.in_loops.count());
+    to.setSleeps(from.sleeps);
     write_all(to.initStepTimes(from.step_times.buckets.size()), from.step_times.buckets);
+    write(to.initAdvances(), from.advances);
+    write_all(to.initOutputs(from.outputs.size()), from.outputs);
+    write(to.initDue(), from.due);
+    write(to.initBusy(), from.busy);
   }
 
   void write(schema::Publication::Builder to, const flow_message::publication& from) {

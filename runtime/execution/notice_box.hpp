@@ -27,6 +27,8 @@ class notice_box {
     bell_.ring();
   }
 
+  [[nodiscard]] bool is_empty() const { return newest_.load() == nullptr; }
+
   /// Oldest first.
   std::vector<actor_notice> take() {
     std::vector<actor_notice> notices;

@@ -372,9 +372,14 @@ std::size_t stage_runner::hand_over(stint& work) {
       emitted_.size() == 1 && frame.made && !frame.is_suspended() && frame.deferral == 0 &&
           !skipped_for_};
   std::size_t bytes = 0;
+  work.emissions.resize(planned_.outputs.size());
   for (auto& [output, item] : emitted_) {
-    bytes += router_.route(output, std::move(item), from, results);
+    const std::size_t weight = router_.route(output, std::move(item), from, results);
+    ++work.emissions[output].tasks;
+    work.emissions[output].bytes += weight;
+    bytes += weight;
   }
+  work.outcome.finishes = frame.call == call::finish;
   frame.seen = frame.seen || !emitted_.empty();
   emitted_.clear();
   for (; !returned_.empty(); returned_.pop_back()) {

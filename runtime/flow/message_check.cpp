@@ -48,8 +48,8 @@ class checker {
 
   void check(const flow_message::delivery& said) const {
     const planned_stage& stage = stages_[said.stage];
-    expect(!stage.inputs.empty() && std::ranges::count(intake_ranks(stage), receiver_) > 0, "tasks",
-           said.stage);
+    expect(!stage.inputs.empty() && std::ranges::binary_search(intake_ranks(stage), receiver_),
+           "tasks", said.stage);
     check_all(said.parcels);
   }
 

@@ -51,7 +51,7 @@ class node_flow {
   void recall(stint& work, run_time now);
   void settle(stint& work, occupancy held, run_time now);
   /// Counts the time of a lane that helped with another's step.
-  void account(const stint& work, occupancy held);
+  void account_help(stint& work, occupancy held, run_time now);
   void hear(actor_notice notice, run_time now);
 
   void receive(int peer, flow_message message, run_time now);
@@ -227,6 +227,8 @@ class node_flow {
   bool advance_rounds(stage_id id);
 
   // node_flow_progress.cpp
+  void account(const stint& work, occupancy held);
+  void add_to_profile(stint& work);
   [[nodiscard]] std::optional<std::string> describe_wait(stage_id id, run_time now) const;
 
   const plan& plan_;

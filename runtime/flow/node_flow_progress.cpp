@@ -18,17 +18,61 @@ void node_flow::account(const stint& work, occupancy held) {
   } else if (work.begins_with != stint::call::start) {
     done.occupied += held.total;
   }
-  if (work.begins_with == stint::call::start) {
-    ++done.starts;
-    done.starting += busy;
-  } else if (work.begins_with != stint::call::save && work.outcome.steps > 0) {
-    const bool batches = plan_.stages[work.stage].batch > 1;
-    const std::size_t steps = std::max(work.outcome.steps, batches ? work.outcome.completed : 0);
-    done.step_times.record(busy / static_cast<duration::rep>(steps), steps);
+
+  if (plan_.stages[work.stage].takes_partition() &&
+      !stages_[work.stage].instances[work.device].is_overflow()) {
+    done.profile.busy.spread(std::min(work.outcome.began, now_).count(), now_.count(),
+                             busy.count());
   }
   if (held.borrowed > 0ns) {
     done.borrowed += scaled(busy, to_seconds(held.borrowed) / to_seconds(held.total));
   }
+}
+
+void node_flow::account_help(stint& work, occupancy held, run_time now) {
+  now_ = now;
+  work.outcome.began = now - std::min(now, held.total);
+  account(work, held);
+  stage_profile& profile = progress_.stages[work.stage].profile;
+  profile.in_loops += work.outcome.busy;
+  (work.outcome.finishes ? profile.finishes : profile.steps).time += work.outcome.busy;
+}
+
+void node_flow::add_to_profile(stint& work) {
+  const planned_stage& planned = plan_.stages[work.stage];
+  const stint::ending& outcome = work.outcome;
+  stage_profile& profile = progress_.stages[work.stage].profile;
+  profile.outputs.resize(planned.outputs.size());
+  for (std::size_t number = 0; number < work.emissions.size(); ++number) {
+    if (const auto [tasks, bytes] = work.emissions[number]; tasks > 0) {
+      stage_profile::output& output = profile.outputs[number];
+      output.tasks.add(profile.position, outcome.finishes ? 0 : tasks);
+      output.at_finish += outcome.finishes ? tasks : 0;
+      output.bytes += bytes;
+    }
+  }
+  work.emissions.clear();
+  if (work.begins_with == stint::call::save) {
+    return;
+  }
+  // A stage that only waits may block, which takes no CPU time.
+  const duration time = planned.takes_partition() ? outcome.busy : outcome.ended - outcome.began;
+  profile.in_loops += outcome.in_loops;
+  if (const bool starts = work.begins_with == stint::call::start; starts || outcome.finishes) {
+    stage_profile::effort& spent = starts ? profile.starts : profile.finishes;
+    spent.count += work.begins_with == stint::call::resume ? 0 : 1;
+    spent.time += time;
+  } else if (outcome.steps > 0) {
+    profile.steps.count += outcome.steps;
+    profile.steps.time += time;
+    const std::size_t parts = std::max(outcome.steps, planned.batch > 1 ? outcome.completed : 0);
+    profile.step_times.record(time / static_cast<duration::rep>(parts), parts);
+    const std::size_t advance = planned.kind.is_source ? outcome.steps : outcome.completed;
+    profile.advances.add(profile.position, advance);
+    profile.position += advance;
+  }
+  profile.sleeps +=
+      planned.kind.is_source && work.turns.front().cell->standing.resume_at > now_ ? 1 : 0;
 }
 
 std::optional<std::string> node_flow::describe_wait(stage_id id, run_time now) const {

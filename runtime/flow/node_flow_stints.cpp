@@ -310,6 +310,9 @@ void node_flow::absorb(stint& work) {
   done.emitted += std::exchange(results.emitted, 0);
   for (const duration latency : results.latencies) {
     done.latency.record(latency);
+    if (is_source) {
+      done.profile.due.add(std::max(now_ - latency, 0ns).count(), 1);
+    }
     done.late += latency > stage.planned.deadline.value_or(duration::max()) ? 1 : 0;
   }
   results.deliveries.clear();
@@ -332,6 +335,7 @@ void node_flow::settle(stint& work, occupancy held, run_time now) {
   // The one leaves out the wait for a lane to wake, and the other the time spent parked.
   stage.instances[work.device].end(work, std::min(outcome.ended - outcome.began, held.total));
   account(work, held);
+  add_to_profile(work);
   wake_for(work.stage);
   if (work.begins_with != call::save) {
     part_flow& part = part_of(stage);

@@ -20,6 +20,9 @@ constexpr duration work_ahead = 3ms;
 /// A task that has waited this long is sent even to a peer that may well be in a step of its own.
 constexpr duration patience = 20ms;
 
+/// The most peers that are compared for one task.
+constexpr std::size_t most_compared = 16;
+
 duration handling_cost(const parcel& moved) {
   return handling_per_task + scaled(duration(moved.bytes), 1 / bytes_per_nanosecond);
 }
@@ -31,6 +34,7 @@ peer_links::peer_links(const plan& planned, int rank, std::vector<live_tasks>& l
       rank_(rank),
       live_(live),
       links_(planned.stages.size(), std::vector<link>(planned.nodes())),
+      agendas_(planned.stages.size(), {.next_asked = static_cast<std::size_t>(rank)}),
       remote_costs_(planned.stages.size()) {
   for (const planned_stage& stage : planned.stages) {
     auto& outputs = subscriptions_.emplace_back();
@@ -55,13 +59,15 @@ bool peer_links::has_room(stage_id stage, int peer, const task_queue& queue,
   const queue_size in_flight = links_[stage][peer].in_flight;
   // Every other node may be sending too, and together they should not double the queue.
   const std::size_t senders = plan_.nodes() - 1;
+  if (in_flight.tasks == 0) {
+    return true;
+  }
   std::size_t tasks = queue.limit().tasks / senders;
   if (spills(planned)) {
     const std::size_t ahead = task_cost > 0ns ? work_ahead / task_cost : 0;
     tasks = std::min(queue.limit().tasks, plan_.cluster.cores[peer] * (planned.batch + ahead) + 1);
   }
-  return in_flight.tasks == 0 ||
-         (in_flight.tasks < tasks && in_flight.bytes < queue.limit().bytes / 2 / senders);
+  return in_flight.tasks < tasks && in_flight.bytes < queue.limit().bytes / 2 / senders;
 }
 
 double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const {
@@ -72,19 +78,33 @@ double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const
 }
 
 std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& queue,
-                                             duration task_cost, bool may_burst) const {
-  const auto reluctance = [&](int peer) {
-    return std::pair(plan_.cluster.is_burst(peer), crowding(stage, peer, 1));
-  };
-  std::optional<int> best;
-  for (const int peer : entry_ranks(plan_.stages[stage])) {
-    if (peer != rank_ && (may_burst || !plan_.cluster.is_burst(peer)) &&
-        has_room(stage, peer, queue, task_cost) &&
-        (!best || reluctance(peer) < reluctance(*best))) {
-      best = peer;
+                                             duration task_cost, bool may_burst) {
+  const std::span<const int> ranks = entry_ranks(plan_.stages[stage]);
+  std::size_t& next = agendas_[stage].next_asked;
+  std::optional<std::size_t> best;
+  std::pair<bool, double> least;
+  next %= ranks.size();
+  for (std::size_t seen = 0, compared = 0; seen < ranks.size() && compared < most_compared;
+       ++seen) {
+    const std::size_t position = std::exchange(next, next + 1 == ranks.size() ? 0 : next + 1);
+    const int peer = ranks[position];
+    const bool is_burst = plan_.cluster.is_burst(peer);
+    compared += is_burst ? 0 : 1;
+    if (peer == rank_ || (is_burst && !may_burst) || !has_room(stage, peer, queue, task_cost)) {
+      continue;
+    }
+    if (const std::pair reluctance(is_burst, crowding(stage, peer, 1));
+        !best || reluctance < least) {
+      best = position;
+      least = reluctance;
     }
   }
-  return best;
+  if (!best) {
+    return std::nullopt;
+  }
+  // Equals take turns, since a peer that is in steps and has no backlog looks as free as any.
+  next = *best + 1;
+  return ranks[*best];
 }
 
 void peer_links::deliver(stage_id stage, int peer, parcel sent) {
@@ -128,12 +148,16 @@ bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_t
     // Until a first task has been timed, the wait so far is the only sign of what one costs.
     const duration cost = pace.task_cost > 0ns ? pace.task_cost : waited;
     const duration handling = handling_cost(queue.front());
-    const std::optional<int> peer = least_crowded(stage, queue, cost, waited >= patience);
-    if (!peer || cost <= handling) {
-      break;
-    }
+
     const auto waiting = static_cast<double>(queue.size().tasks + queue.held());
     const duration wait_here = scaled(cost, waiting / partitions);
+    if (cost <= handling || wait_here <= link_latency + handling) {
+      break;
+    }
+    const std::optional<int> peer = least_crowded(stage, queue, cost, waited >= patience);
+    if (!peer) {
+      break;
+    }
     const duration wait_there = scaled(cost, crowding(stage, *peer, waited < patience ? 1 : 0));
     if (wait_here <= wait_there + link_latency + handling) {
       break;
@@ -144,18 +168,29 @@ bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_t
 }
 
 void peer_links::owe(int peer, stage_id stage, std::size_t bytes) {
-  ++links_[stage][peer].owed.tasks;
+  if (links_[stage][peer].owed.tasks++ == 0) {
+    agendas_[stage].owed.push_back(peer);
+  }
   links_[stage][peer].owed.bytes += bytes;
 }
 
 void peer_links::pay(stage_id stage, std::size_t backlog, duration task_cost) {
-  for (int peer = 0; peer < plan_.nodes(); ++peer) {
+  agenda& due = agendas_[stage];
+  const auto tell = [&](int peer) {
     link& to_peer = links_[stage][peer];
-    if (to_peer.owed.tasks > 0 || (to_peer.told_busy && backlog == 0)) {
+    if (to_peer.owed.tasks > 0 || to_peer.told_busy) {
       const queue_size owed = std::exchange(to_peer.owed, {});
       outgoing_[peer].credits.push_back({stage, owed.tasks, owed.bytes, backlog, task_cost});
-      to_peer.told_busy = backlog > 0;
+      if (!std::exchange(to_peer.told_busy, backlog > 0) && backlog > 0) {
+        due.told_busy.push_back(peer);
+      }
     }
+  };
+  std::ranges::for_each(due.owed, tell);
+  due.owed.clear();
+  if (backlog == 0) {
+    std::ranges::for_each(due.told_busy, tell);
+    due.told_busy.clear();
   }
 }
 

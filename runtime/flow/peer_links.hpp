@@ -65,6 +65,13 @@ class peer_links {
     std::size_t peer_backlog = 0;
     bool told_busy = false;
   };
+  /// The peers of one stage that need attention, so that no event costs more in a larger cluster.
+  struct agenda {
+    std::vector<int> owed;
+    std::vector<int> told_busy;
+    /// Where the search for the least crowded begins, among the stage's entry ranks.
+    std::size_t next_asked = 0;
+  };
   struct subscription {
     int peer = 0;
     std::uint64_t sent_version = 0;
@@ -75,9 +82,10 @@ class peer_links {
                               duration task_cost) const;
   /// How many tasks for each of its partitions would be ahead of one sent to `peer`.
   [[nodiscard]] double crowding(stage_id stage, int peer, std::size_t assumed) const;
-  /// Of the peers with room. A burst node only if it `may_burst`, and no other has any.
+  /// Of the next few peers in turn, and those with room. A burst node only if it `may_burst`, and
+  /// no other has any.
   [[nodiscard]] std::optional<int> least_crowded(stage_id stage, const task_queue& queue,
-                                                 duration task_cost, bool may_burst) const;
+                                                 duration task_cost, bool may_burst);
   void deliver(stage_id stage, int peer, parcel sent);
   void send_latest(subscription& to, stage_id stage, std::size_t output,
                    const versioned_task& latest);
@@ -87,6 +95,7 @@ class peer_links {
   std::vector<live_tasks>& live_;
   /// By stage, then by peer.
   std::vector<std::vector<link>> links_;
+  std::vector<agenda> agendas_;
   std::vector<duration> remote_costs_;
   /// By stage, then by output.
   std::vector<std::vector<std::vector<subscription>>> subscriptions_;

@@ -93,6 +93,13 @@ struct stint {
   stint_results results;
   bool recalled = false;
 
+  /// What its lane has emitted, by output.
+  struct emission {
+    std::size_t tasks = 0;
+    std::size_t bytes = 0;
+  };
+  std::vector<emission> emissions;
+
   /// How it ended.
   struct ending {
     std::size_t steps = 0;
@@ -107,6 +114,10 @@ struct stint {
     run_time ended{};
     /// Device time.
     duration busy{};
+    /// The part of that in `parallel_for`.
+    duration in_loops{};
+    /// Its last step was of `finish`.
+    bool finishes = false;
   } outcome;
 };
 

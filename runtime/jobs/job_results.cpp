@@ -20,7 +20,12 @@ json spread_of(std::vector<double> values) {
   const auto quantile = [&](double fraction) {
     return values[static_cast<std::size_t>(std::ceil(fraction * count)) - 1];
   };
-  return {{"mean", std::accumulate(values.begin(), values.end(), 0.0) / count},
+  json percentiles;
+  for (int percent = 0; percent < 100; ++percent) {
+    percentiles.push_back(quantile((percent + 0.5) / 100));
+  }
+  return {{"percentiles", percentiles},
+          {"mean", std::accumulate(values.begin(), values.end(), 0.0) / count},
           {"p50", quantile(0.5)},
           {"p99", quantile(0.99)}};
 }

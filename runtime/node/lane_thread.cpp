@@ -193,22 +193,29 @@ void lane_thread::with_locks(const std::function<void()>& call) {
 }
 
 void lane_thread::parallel_for(std::size_t count, const std::function<void(std::size_t)>& body) {
-  if (count < 2 || inside_loop || !on_core_ || engine_.settings_.cores.size() == 1) {
+  if (count < 2 || inside_loop || !on_core_) {
     for (std::size_t iteration = 0; iteration < count; ++iteration) {
       body(iteration);
     }
     return;
   }
+  const bool may_be_helped = engine_.settings_.cores.size() > 1;
   const auto loop = std::make_shared<parallel_loop>(count, body);
-  with_locks([&] { engine_.offer(id_, loop); });
+  if (may_be_helped) {
+    with_locks([&] { engine_.offer(id_, loop); });
+  }
+  const duration before = gpu::thread_cpu_time();
   inside_loop = true;
   loop->lead();
   inside_loop = false;
+  engine_.dispatcher_.work(id_).outcome.in_loops += gpu::thread_cpu_time() - before;
   if (!loop->is_done()) {
     with_locks([&] { engine_.await_helpers(id_); });
   }
   const std::exception_ptr failure = loop->join();
-  with_locks([&] { engine_.offer(id_, nullptr); });
+  if (may_be_helped) {
+    with_locks([&] { engine_.offer(id_, nullptr); });
+  }
   if (failure) {
     std::rethrow_exception(failure);
   }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/data/time.hpp"
-#include "runtime/observation/latency_histogram.hpp"
+#include "runtime/observation/stage_profile.hpp"
 
 namespace spillway {
 
@@ -30,11 +30,7 @@ struct stage_progress {
   /// Time for which steps held a lane, computing or not.
   duration occupied{};
   latency_histogram latency;
-  /// For a simulation to take its costs from. `starting` is a part of `busy`.
-  std::uint64_t starts = 0;
-  duration starting{};
-  /// Of the lane that took each step, without its helpers. A batch counts once for each task.
-  latency_histogram step_times;
+  stage_profile profile;
 };
 
 struct node_progress {

@@ -29,9 +29,7 @@ void add(stage_progress& total, const stage_progress& part) {
   total.overflowed += part.overflowed;
   total.occupied += part.occupied;
   total.latency.merge(part.latency);
-  total.starts += part.starts;
-  total.starting += part.starting;
-  total.step_times.merge(part.step_times);
+  total.profile.merge(part.profile);
 }
 
 device_counts count_devices(const plan& planned, int cores) {
@@ -76,23 +74,6 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
     report["late"] = total.late;
   }
   return report;
-}
-
-/// In milliseconds, at the middle of each hundredth.
-json percentiles_of(const latency_histogram& times) {
-  json all = json::array();
-  for (int percent = 0; percent < 100 && !times.buckets.empty(); ++percent) {
-    all.push_back(rounded(1000 * to_seconds(times.quantile((percent + 0.5) / 100))));
-  }
-  return all;
-}
-
-json profile_of(const stage_progress& total) {
-  return {{"starts", total.starts},
-          {"start_seconds", rounded(to_seconds(total.starting))},
-          {"steps", total.step_times.count()},
-          {"step_ms", percentiles_of(total.step_times)},
-          {"latency_ms", percentiles_of(total.latency)}};
 }
 
 void add_nodes(json& report, const run_history& history) {
@@ -157,6 +138,7 @@ void add_generation(run_history& to, const plan& planned, const std::vector<node
   }
   const duration span = first < last ? last - first : duration();
   to.span += span;
+  to.last_task = std::max(to.last_task, last);
   to.device_seconds +=
       to_seconds(span) * capacity_of(planned, count_devices(planned, cores_in_run));
 }
@@ -183,10 +165,19 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     const stage_progress& total = history.stages[id];
     report["order"].push_back(stage.name);
     report["stages"][stage.name] = stage_report(stage, total);
-    if (stage.takes_partition() && status != run_status::running) {
-      report["stages"][stage.name]["profile"] = profile_of(total);
+    if (status != run_status::running) {
+      report["stages"][stage.name]["latency_percentiles_ms"] = percentiles_of(total.latency);
+      report["stages"][stage.name]["profile"] = describe_profile(total.profile, stage);
     }
     busy += stage.takes_partition() ? total.busy - total.overflowed : duration();
+  }
+  if (status != run_status::running) {
+    tally by_time;
+    for (const stage_progress& stage : history.stages) {
+      by_time.merge(stage.profile.busy);
+    }
+    report["timeline"] =
+        describe_timeline(by_time, history.last_task, capacity_of(planned, devices));
   }
   if (history.energy_joules > 0) {
     report["energy_joules"] = rounded(history.energy_joules);
@@ -203,6 +194,21 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
                             {"reason", limit->reason}};
   }
   return report;
+}
+
+json describe_timeline(const tally& busy, run_time end, int capacity) {
+  const double stretch = static_cast<double>(busy.stretch()) / 1e9;
+  json utilization = json::array();
+  for (const std::uint64_t sum : busy.sums) {
+    const double covered =
+        std::min(stretch, to_seconds(end) - stretch * static_cast<double>(utilization.size()));
+    // A sliver at the end would be mostly noise.
+    if (covered > stretch / 4) {
+      utilization.push_back(
+          rounded(std::min(static_cast<double>(sum) / 1e9 / covered / capacity, 1.0)));
+    }
+  }
+  return {{"stretch_seconds", stretch}, {"utilization", utilization}};
 }
 
 void mark_failed(json& report, const std::string& cause) {

@@ -18,6 +18,9 @@ enum class run_status { running, done, interrupted, failed };
 json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
                  run_status status, const std::string& error = {}, run_history history = {});
 
+/// A report's `timeline`, from the time spent on so many devices.
+json describe_timeline(const tally& busy, run_time end, int capacity);
+
 void mark_failed(json& report, const std::string& cause);
 
 /// Adds what a generation of nodes has done. The arguments are as above.

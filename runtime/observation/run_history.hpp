@@ -25,6 +25,7 @@ struct run_history {
   /// As in the report, by launch rank.
   std::map<int, std::uint64_t> completed;
   duration span{};
+  run_time last_task{};
   /// Each generation's span, times its devices of the kinds that stages prefer.
   double device_seconds = 0;
   double energy_joules = 0;

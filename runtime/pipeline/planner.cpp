@@ -25,7 +25,7 @@ namespace {
 
 constexpr std::size_t max_stages = 10'000;
 
-void apply_overrides(setting& document, const overrides& changes) {
+void apply_changes(setting& document, const overrides& changes) {
   for (const std::string& assignment : changes.settings) {
     apply_assignment(document, assignment);
   }
@@ -33,6 +33,26 @@ void apply_overrides(setting& document, const overrides& changes) {
   if (!changes.policy.empty()) {
     header.set("policy", {changes.policy, place("--policy " + changes.policy)});
   }
+}
+
+std::string policy_named_in(const setting& document) {
+  const setting* header = document.find("pipeline");
+  const setting* policy = header != nullptr ? header->find("policy") : nullptr;
+  const auto* name = policy != nullptr ? std::get_if<std::string>(&policy->value()) : nullptr;
+  return name != nullptr ? policy_name(*name) : "";
+}
+
+// A file's `policy_with` is for the file's policy, and so goes when that is replaced.
+void apply_overrides(setting& document, const overrides& changes) {
+  if (const std::string own = policy_named_in(document); !own.empty()) {
+    setting changed = document;
+    apply_changes(changed, changes);
+    if (policy_named_in(changed) != own) {
+      document.find_or_set("pipeline", setting::table(document.where()))
+          .set("policy_with", setting::table(document.where()));
+    }
+  }
+  apply_changes(document, changes);
 }
 
 void read_header(const setting& header, plan& planned, stage_catalog& catalog) {

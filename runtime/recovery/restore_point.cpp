@@ -15,6 +15,7 @@ void add_commit(restore_point& point, const commit& whole, std::size_t stages) {
     saved_stage& kept = point.stages[news.stage];
     kept.finished = news.finished;
     kept.position = news.position;
+    kept.counts += news.counts;
     std::set<std::string> replaced;
     news.for_each_instance([&](const saved_instance& each) { replaced.insert(each.name); });
     std::erase_if(kept.instances,

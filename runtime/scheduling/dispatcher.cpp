@@ -388,7 +388,7 @@ void dispatcher::release(lane_id lane, run_time now) {
     avoid_background(now);
   }
   if (std::exchange(state.helps, nullptr)) {
-    flow_.account(state.work, state.held);
+    flow_.account_help(state.work, state.held, now);
     return;
   }
   vacate(lane);

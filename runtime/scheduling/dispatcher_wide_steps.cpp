@@ -87,7 +87,11 @@ void dispatcher::begin_help(lane_id lane, lane_id leader, run_time now,
   lanes_[lane].helps = lanes_[leader].offered;
   lanes_[lane].work.stage = lanes_[leader].work.stage;
   lanes_[lane].work.begins_with = stint::call::step;
-  lanes_[lane].work.outcome = {};
+  lanes_[lane].work.device = host_device_id;
+  lanes_[lane].work.outcome = {
+      .finishes =
+          flow_.instances(lanes_[leader].work.stage, host_device_id)[lanes_[leader].work.instance]
+              .at == instance_pool::phase::finishing};
   begin(lane, now, orders);
 }
 

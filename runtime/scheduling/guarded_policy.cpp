@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "runtime/pipeline/counted.hpp"
 
@@ -83,9 +84,17 @@ void guarded_policy::check(const std::vector<lease>& leases) const {
 
 // Whom a policy favours is its own affair, but a run never waits in silence.
 void guarded_policy::watch_for_stall(const std::vector<lease>& leases, const device_load& load) {
-  const auto can_be_used = [&](const grant& given) { return load.stages[given.stage].has_work; };
-  const bool serves = std::ranges::any_of(
-      leases, [&](const lease& each) { return std::ranges::any_of(each, can_be_used); });
+  duration served{};
+  for (const stage_load& stage : load.stages) {
+    served += stage.served;
+  }
+  bool serves = std::exchange(served_, served) != served;
+  for (std::size_t partition = 0; partition < leases.size(); ++partition) {
+    serves = serves || std::ranges::any_of(leases[partition], [&](const grant& given) {
+               return load.stages[given.stage].has_work &&
+                      given.owned_limit > load.owned[partition][given.stage];
+             });
+  }
   const stage_info* waiting = nullptr;
   for (stage_id stage = 0; stage < load.stages.size(); ++stage) {
     if (device_.stages[stage].runs_here && load.stages[stage].has_work) {

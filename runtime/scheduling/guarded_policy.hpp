@@ -31,6 +31,7 @@ class guarded_policy final : public policy {
   std::unique_ptr<policy> guarded_;
   std::exception_ptr fault_;
   std::optional<run_time> wake_at_;
+  duration served_{};
   run_time stalled_since_ = never;
 };
 

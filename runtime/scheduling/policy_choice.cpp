@@ -36,11 +36,6 @@ std::optional<detail::policy_type> built_in_policy(const std::string& name) {
   return built_in_placement(name);
 }
 
-std::string plugin_name(const std::filesystem::path& library) {
-  const std::string stem = library.stem();
-  return stem.starts_with("lib") && stem.size() > 3 ? stem.substr(3) : stem;
-}
-
 chosen_policy load_policy(const setting_reader& name) {
   if (!names_a_path(name.text()) && !find_library(name)) {
     std::vector<std::string> known = policy_names();
@@ -63,7 +58,7 @@ chosen_policy load_policy(const setting_reader& name) {
                     "SPILLWAY_POLICY line and rebuild it.",
                     file.string()));
   }
-  chosen_policy loaded{.name = plugin_name(file), .library = file};
+  chosen_policy loaded{.name = policy_name(file), .library = file};
   describe(loaded.type);
   return loaded;
 }
@@ -74,6 +69,14 @@ chosen_policy usual_policy(const std::string& name, const place& where) {
 }
 
 }  // namespace
+
+std::string policy_name(const std::string& written) {
+  if (!names_a_path(written)) {
+    return written;
+  }
+  const std::string stem = std::filesystem::path(written).stem();
+  return stem.starts_with("lib") && stem.size() > 3 ? stem.substr(3) : stem;
+}
 
 chosen_policy find_policy(const setting_reader& name, const setting* with) {
   const auto built_in = built_in_policy(name.text());

@@ -48,6 +48,9 @@ struct chosen_policy {
   }
 };
 
+/// What reports call the policy that is written so: "edf" for "build/libedf.so".
+std::string policy_name(const std::string& written);
+
 /// A built-in policy or a plug-in. `with` is its table of options, if it has one. Refuses a name
 /// that is neither, and for all but a device's policy, wrong options.
 chosen_policy find_policy(const setting_reader& name, const setting* with = nullptr);

@@ -66,7 +66,7 @@ std::map<std::string, double> gpus_over(virtual_cluster& cluster, duration span)
   return had;
 }
 
-void expect_groups_to_be_alone(virtual_cluster::node_state& node) {
+void expect_groups_to_be_alone(simulated_node& node) {
   dispatcher& lanes = node.lanes;
   for (lane_id lane = 0; lane < lanes.lanes(); ++lane) {
     if (!lanes.is_busy(lane) || lanes.other_gpus(lane).empty()) {
@@ -274,7 +274,7 @@ class lockstep {
  public:
   explicit lockstep(virtual_cluster& cluster) : cluster_(cluster) {}
 
-  void operator()(virtual_cluster::node_state& /*settled*/) {
+  void operator()(simulated_node& /*settled*/) {
     for_each_step([&](const replica_key& own, duration& /*remaining*/, run_time began) {
       begun_[own].insert(began);
     });
@@ -294,7 +294,7 @@ class lockstep {
 
   void for_each_step(const auto& visit) {
     for (int rank = 0; rank < cluster_.planned().nodes(); ++rank) {
-      virtual_cluster::node_state& node = cluster_.node(rank);
+      simulated_node& node = cluster_.node(rank);
       for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
         const stint& work = node.lanes.work(lane);
         if (node.lanes.is_busy(lane) && cluster_.planned().stages[work.stage].replicated &&

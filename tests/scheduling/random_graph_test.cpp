@@ -13,7 +13,7 @@ namespace spillway::test {
 namespace {
 using namespace std::chrono_literals;
 
-void expect_queues_within_limits(const virtual_cluster::node_state& node, const plan& planned) {
+void expect_queues_within_limits(const simulated_node& node, const plan& planned) {
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     const planned_stage& described = planned.stages[stage];
     const task_queue& queue = node.flow.queue(stage);
@@ -26,9 +26,8 @@ void expect_queues_within_limits(const virtual_cluster::node_state& node, const 
   }
 }
 
-void expect_no_idle_partition_beside_work(virtual_cluster::node_state& node, const plan& planned,
-                                          run_time now) {
-  for (device_id device = 0; device < node.rules.size(); ++device) {
+void expect_no_idle_partition_beside_work(simulated_node& node, const plan& planned, run_time now) {
+  for (device_id device = 0; device < planned.cluster.devices(node.rank); ++device) {
     std::size_t idle = planned.cluster.partitions(node.rank, device);
     bool any_parked = false;
     for (lane_id lane = 0; lane < node.lanes.lanes(); ++lane) {
@@ -73,7 +72,7 @@ TEST(random_graphs, end_with_a_sequential_interpreters_results_and_keep_their_li
     virtual_journal journal;
     const auto started = journal.start(planned, seed);
     virtual_cluster& cluster = *started;
-    cluster.on_settled = [&](virtual_cluster::node_state& node) {
+    cluster.on_settled = [&](simulated_node& node) {
       if (HasFailure()) {
         return;
       }

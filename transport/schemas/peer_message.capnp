@@ -247,6 +247,35 @@ struct FlowMessage {
   snapshots @13 :List(PartSnapshot);
 }
 
+struct Tally {
+  shift @0 :UInt8;
+  sums @1 :List(UInt64);
+}
+
+struct Effort {
+  count @0 :UInt64;
+  time @1 :Int64;
+}
+
+struct OutputProfile {
+  tasks @0 :Tally;
+  atFinish @1 :UInt64;
+  bytes @2 :UInt64;
+}
+
+struct StageProfile {
+  starts @0 :Effort;
+  steps @1 :Effort;
+  finishes @2 :Effort;
+  inLoops @3 :Int64;
+  sleeps @4 :UInt64;
+  stepTimes @5 :List(UInt64);
+  advances @6 :Tally;
+  outputs @7 :List(OutputProfile);
+  due @8 :Tally;
+  busy @9 :Tally;
+}
+
 struct StageProgress {
   completed @0 :UInt64;
   failed @1 :UInt64;
@@ -261,9 +290,7 @@ struct StageProgress {
   overflowed @10 :Int64;
   retried @11 :UInt64;
   dropped @12 :UInt64;
-  starts @13 :UInt64;
-  starting @14 :Int64;
-  stepTimes @15 :List(UInt64);
+  profile @13 :StageProfile;
 }
 
 struct NodeProgress {
