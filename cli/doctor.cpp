@@ -9,7 +9,7 @@
 #include "deploy/launchers/ssh.hpp"
 #include "deploy/run_folder.hpp"
 #include "deploy/temporary_folder.hpp"
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::cli {
 namespace {
@@ -79,13 +79,13 @@ class examination {
                const command_words& flags, int least_nodes) {
     const deploy::temporary_folder folder(parent);
     const std::filesystem::path file = folder.path() / "trial.toml";
-    deploy::write_atomically(file, trial_pipeline);
+    write_atomically(file, trial_pipeline);
     const deploy::program_result run = deploy::run_to_end(
         command_words{std::filesystem::read_symlink("/proc/self/exe"), "launch", file, "--out",
                       folder.path() / "out", "--start-timeout=20s"} +
         flags);
     const json report = json::parse(
-        deploy::read_whole(deploy::run_folder::report_file(folder.path() / "out")).value_or("{}"));
+        read_whole(deploy::run_folder::report_file(folder.path() / "out")).value_or("{}"));
     if (run.status == 0 && !report.contains("recoveries") &&
         std::ssize(report.at("nodes")) >= least_nodes) {
       show({finding::grade::fine, subject,
@@ -133,7 +133,7 @@ class examination {
 
   void examine_target() {
     const deploy::temporary_folder folder(std::filesystem::temp_directory_path());
-    deploy::write_atomically(folder.path() / "trial.toml", trial_pipeline);
+    write_atomically(folder.path() / "trial.toml", trial_pipeline);
     const auto source = deploy::pipeline_source::load(folder.path() / "trial.toml", {});
     deploy::launch_request request = request_for(source, flags_, where_);
     const std::string& via = request.target.via;

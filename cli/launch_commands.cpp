@@ -11,7 +11,7 @@
 #include "deploy/launchers/job_step.hpp"
 #include "deploy/launchers/ssh_lead.hpp"
 #include "deploy/membership/agent.hpp"
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 #include "runtime/pipeline/setting_reader.hpp"
 
 namespace spillway::cli {
@@ -51,9 +51,8 @@ deploy::invitation read_invitation(const std::string& where) {
   const fs::path file =
       fs::is_directory(where) ? deploy::invitation::file_in(where) : fs::path(where);
   constexpr std::size_t most_bytes = std::size_t{1} << 20;
-  const auto text = fs::is_regular_file(file) && fs::file_size(file) > most_bytes
-                        ? "too long"
-                        : deploy::read_whole(file);
+  const auto text =
+      fs::is_regular_file(file) && fs::file_size(file) > most_bytes ? "too long" : read_whole(file);
   if (!text) {
     throw pipeline_error(
         fmt::format("there is no live run to join: {} cannot be read", file.string()));
@@ -87,7 +86,7 @@ int serve_as_member(int rank, const pipeline* program, const run_flags& flags) {
   deploy::join_settings settings = join_settings_for(flags, program);
   settings.patience = lead_settings_for(flags).start_timeout;
   settings.find_invitation = [rank, file = deploy::invitation::file_in(fs::absolute(flags.out))] {
-    const auto text = deploy::read_whole(file);
+    const auto text = read_whole(file);
     if (!text) {
       throw run_error(fmt::format(
           "node {} has not seen {}. The run folder must be on a file system that all nodes share.",
@@ -235,7 +234,7 @@ void add_flags_of_launch(CLI::App& command, typed_flags& flags) {
 
 /// The nodes are given the flags alone, and would build another pipeline without the rest.
 void expect_no_arguments_of_its_own(const std::vector<std::string>& passed_on) {
-  const std::string typed = deploy::read_whole("/proc/self/cmdline").value_or("");
+  const std::string typed = read_whole("/proc/self/cmdline").value_or("");
   if (std::ranges::count(typed, '\0') != std::ssize(passed_on)) {
     throw pipeline_error(
         "this program has arguments of its own, which --via cannot pass on. Start it under mpirun "

@@ -6,8 +6,8 @@
 #include "cli/commands.hpp"
 #include "cli/terminal_text.hpp"
 #include "deploy/child_program.hpp"
-#include "deploy/whole_file.hpp"
 #include "gpu/library_folder.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::cli {
 namespace {
@@ -110,12 +110,12 @@ int write_new_project(const std::string& where) {
     throw pipeline_error(fmt::format("cannot make the folder {}: {}", where, failure.message()));
   }
   const fs::path own_package = gpu::library_folder().lexically_normal() / "cmake/Spillway";
-  deploy::write_atomically(folder / "CMakeLists.txt",
-                           fmt::format(cmake_lists, SPILLWAY_VERSION, own_package.string()));
-  deploy::write_atomically(folder / "stages.cpp", stages_source);
-  deploy::write_atomically(folder / "pipeline.toml", pipeline_file);
-  deploy::write_atomically(folder / "README.md", read_me);
-  deploy::write_atomically(folder / ".gitignore", "/build/\n/runs/\n");
+  write_atomically(folder / "CMakeLists.txt",
+                   fmt::format(cmake_lists, SPILLWAY_VERSION, own_package.string()));
+  write_atomically(folder / "stages.cpp", stages_source);
+  write_atomically(folder / "pipeline.toml", pipeline_file);
+  write_atomically(folder / "README.md", read_me);
+  write_atomically(folder / ".gitignore", "/build/\n/runs/\n");
   return print_result(
       fmt::format("Made a project with one stage. To build and run it:\n\n  cd {}\n  cmake -B "
                   "build && cmake --build build\n  spillway run pipeline.toml\n",

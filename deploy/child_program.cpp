@@ -12,7 +12,7 @@
 #include <spillway/error.hpp>
 #include <thread>
 
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::deploy {
 namespace {

@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <iostream>
 
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::deploy {
 namespace {

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
-#include "deploy/whole_file.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/host/whole_file.hpp"
 #include "runtime/journal/journal.hpp"
 
 namespace spillway::deploy {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <spillway/error.hpp>
 
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::deploy {
 namespace {

@@ -177,12 +177,20 @@ std::string path_in_pod(const kit_item& item) {
 /// Has the request speak of the pod's paths, and returns the files to mount there.
 file_trees move_into_pod(launch_request& request, pipeline_source& in_pod, kubernetes_job& job) {
   packed_kit packed = pack_kit(*request.source, most_file_bytes, true);
-  for (kit_item& plugin : packed.kit.plugins) {
+  const auto look_in_image = [&](kit_item& plugin) {
     if (const std::string name = std::filesystem::path(plugin.path).stem();
         plugin.root.empty() && plugin.path.starts_with('/') && name.starts_with("lib")) {
       plugin.path = name.substr(3);
       job.left_out.push_back(fmt::format("/usr/lib/spillway/{}.so", name));
     }
+  };
+  std::ranges::for_each(packed.kit.plugins, look_in_image);
+  for (auto& [key, policy] : packed.kit.policies) {
+    look_in_image(policy);
+  }
+  if (packed.kit.changes.policy.empty()) {
+    std::erase_if(request.run_flags,
+                  [](const std::string& flag) { return flag.starts_with("--policy="); });
   }
   for (const kit_item* item : packed.kit.items()) {
     if (item->root.empty() && item->path.starts_with('/')) {

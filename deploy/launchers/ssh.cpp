@@ -12,7 +12,7 @@
 #include "deploy/membership/notes.hpp"
 #include "deploy/run_folder.hpp"
 #include "deploy/stop_requests.hpp"
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 // The lead runs on the first host and talks over its ssh's standard streams. The others are given
 // its invitation on theirs, so the token is in no command line.

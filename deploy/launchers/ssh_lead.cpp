@@ -8,7 +8,7 @@
 #include "deploy/folder_lock.hpp"
 #include "deploy/launchers/folder_transfer.hpp"
 #include "deploy/membership/notes.hpp"
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 #include "runtime/journal/journal.hpp"
 
 namespace spillway::deploy {

@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 
-#include "deploy/whole_file.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::deploy {
 namespace {

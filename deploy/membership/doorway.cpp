@@ -1,8 +1,8 @@
 #include "deploy/membership/doorway.hpp"
 
 #include "deploy/membership/notes.hpp"
-#include "deploy/whole_file.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/host/whole_file.hpp"
 
 namespace spillway::deploy {
 namespace {

@@ -7,8 +7,8 @@
 #include <spillway/error.hpp>
 
 #include "deploy/membership/invitation.hpp"
-#include "deploy/whole_file.hpp"
 #include "gpu/library_folder.hpp"
+#include "runtime/host/whole_file.hpp"
 #include "runtime/pipeline/description.hpp"
 
 namespace spillway {
@@ -134,19 +134,21 @@ std::vector<const kit_item*> pipeline_kit::items() const {
   for (const kit_item& plugin : plugins) {
     all.push_back(&plugin);
   }
-  for (const auto& [key, input] : inputs) {
-    all.push_back(&input);
+  for (const auto* keyed : {&policies, &inputs}) {
+    for (const auto& [key, item] : *keyed) {
+      all.push_back(&item);
+    }
   }
   return all;
 }
 
 void to_json(json& to, const pipeline_kit& from) {
-  to = json::array(
-      {from.file, from.plugins, from.inputs, from.working_folder, from.changes, from.mentions_gpu});
+  to = json::array({from.file, from.plugins, from.policies, from.inputs, from.working_folder,
+                    from.changes, from.mentions_gpu});
 }
 
 void from_json(const json& from, pipeline_kit& to) {
-  to = {from.at(0), from.at(1), from.at(2), from.at(3), from.at(4), from.at(5)};
+  to = {from.at(0), from.at(1), from.at(2), from.at(3), from.at(4), from.at(5), from.at(6)};
 }
 
 pipeline_source pipeline_source::load(const fs::path& file, overrides changes) {
@@ -184,18 +186,26 @@ packed_kit pack_kit(const pipeline_source& source, std::size_t most_input_bytes,
     const fs::path root = root_of(path);
     room -= (kit.inputs[key] = add_item(packed, path, root, read_tree(root, room))).bytes;
   }
-  for (const fs::path& found : outline.plugins) {
+  const auto add_library = [&](const fs::path& found) {
     const fs::path file = found.lexically_normal();
     const std::string name =
         file.stem().string().substr(std::min<std::size_t>(3, file.stem().string().size()));
     std::error_code absent;
     const bool is_bundled = fs::equivalent(
         file, gpu::library_folder() / "spillway" / fmt::format("lib{}.so", name), absent);
-    const kit_item& item = kit.plugins.emplace_back(
-        is_bundled ? kit_item{name}
-                   : add_item(packed, file, file,
-                              read_tree(file, plugins_count ? room : max_plugin_bytes)));
+    kit_item item = is_bundled ? kit_item{name}
+                               : add_item(packed, file, file,
+                                          read_tree(file, plugins_count ? room : max_plugin_bytes));
     room -= plugins_count ? item.bytes : 0;
+    return item;
+  };
+  std::ranges::transform(outline.plugins, std::back_inserter(kit.plugins), add_library);
+  for (const auto& [key, found] : outline.policies) {
+    kit.policies[key] = add_library(found);
+  }
+  // `--policy` would override the setting that names the copy.
+  if (kit.policies.contains("pipeline.policy")) {
+    kit.changes.policy.clear();
   }
   return packed;
 }
@@ -227,6 +237,9 @@ std::vector<std::string> settings_for(const pipeline_kit& kit,
   }
   if (!plugins.empty()) {
     settings.push_back("pipeline.plugins=" + plugins.dump());
+  }
+  for (const auto& [key, policy] : kit.policies) {
+    settings.push_back(key + '=' + json(path_of(policy)).dump());
   }
   for (const auto& [key, input] : kit.inputs) {
     settings.push_back(key + '=' + path_of(input));  // No TOML value begins with a slash.

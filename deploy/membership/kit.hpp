@@ -36,7 +36,8 @@ struct pipeline_kit {
   /// Without a path for a program's pipeline.
   kit_item file;
   std::vector<kit_item> plugins;
-  /// By the key that `--set` has for each.
+  /// Both by the key that `--set` has for each.
+  std::map<std::string, kit_item> policies;
   std::map<std::string, kit_item> inputs;
   std::string working_folder;
   overrides changes;

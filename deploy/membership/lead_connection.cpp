@@ -5,8 +5,8 @@
 #include <spillway/error.hpp>
 
 #include "deploy/membership/notes.hpp"
-#include "deploy/whole_file.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/host/whole_file.hpp"
 #include "runtime/pipeline/definition.hpp"
 
 namespace spillway::deploy {

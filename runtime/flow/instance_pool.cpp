@@ -88,6 +88,9 @@ void instance_pool::end(const stint& work, duration cost) {
     return;
   }
   const std::optional<run_time> resume_at = used.cell->standing.resume_at;
+  if (!resume_at) {
+    used.in_hand.reset();
+  }
   used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
   batch_limit_ = work.outcome.batch_limit;
   if (used.at == phase::starting) {

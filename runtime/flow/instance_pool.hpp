@@ -20,6 +20,8 @@ class instance_pool {
     run_time since{};
     /// Spent on the task in hand, over all its steps so far.
     duration task_time{};
+    /// That task without its tensors, where the policy ranks tasks.
+    std::optional<task> in_hand = {};
     /// Since it was last saved.
     bool changed = true;
     std::unique_ptr<actor_cell> cell = std::make_unique<actor_cell>();

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/data/time.hpp"
-#include "runtime/observation/latency_histogram.hpp"
+#include "runtime/observation/stage_profile.hpp"
 
 namespace spillway {
 
@@ -30,6 +30,7 @@ struct stage_progress {
   /// Time for which steps held a lane, computing or not.
   duration occupied{};
   latency_histogram latency;
+  stage_profile profile;
 };
 
 struct node_progress {

@@ -22,6 +22,10 @@ using stage_id = std::size_t;
 using device_id = std::size_t;
 inline constexpr device_id host_device_id = 0;
 
+struct policy_choice;
+struct stated_cost;
+struct job_setup;
+
 /// In a live run.
 inline constexpr int max_nodes = 1024;
 
@@ -157,6 +161,8 @@ struct planned_stage {
   /// Its instances live in worker processes.
   bool isolated = false;
   std::optional<duration> timeout;
+  /// What its steps take in a simulation. Null if the pipeline does not say.
+  std::shared_ptr<const stated_cost> cost;
 
   /// The ranks that run it, ascending. A stage has just one if it has a single instance, gathers,
   /// is followed or writes files. Never more than `instances`.
@@ -176,14 +182,7 @@ struct planned_stage {
            (key || ordered || kind.has_timers || kind.traits.writes_files ||
             (kind.may_emit_at_finish && is_heard));
   }
-  [[nodiscard]] bool runs_on(int rank) const {
-    for (const int host : hosts) {
-      if (host == rank) {
-        return true;
-      }
-    }
-    return false;
-  }
+  [[nodiscard]] bool runs_on(int rank) const { return std::ranges::binary_search(hosts, rank); }
 };
 
 /// How a run gets more nodes while overflow lasts.
@@ -205,6 +204,9 @@ struct plan {
   /// The settings that decide what the pipeline computes, by dotted key. A resumed run, and every
   /// node of one, must have the same.
   std::map<std::string, std::string> definition = {};
+  std::shared_ptr<const policy_choice> policies = {};
+  /// Null unless the pipeline has a `[jobs]` table.
+  std::shared_ptr<const job_setup> jobs = {};
   burst_settings burst = {};
 
   [[nodiscard]] int nodes() const { return static_cast<int>(cluster.cores.size()); }

@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
+#include "runtime/jobs/job_table.hpp"
 #include "runtime/memory/capacity.hpp"
-#include "runtime/pipeline/availability.hpp"
 #include "runtime/pipeline/burst.hpp"
 #include "runtime/pipeline/definition.hpp"
 #include "runtime/pipeline/description.hpp"
@@ -18,14 +18,14 @@
 #include "runtime/pipeline/stage_keys.hpp"
 #include "runtime/pipeline/stretching_queues.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
-#include "runtime/scheduling/policy.hpp"
+#include "runtime/scheduling/policy_choice.hpp"
 
 namespace spillway {
 namespace {
 
 constexpr std::size_t max_stages = 10'000;
 
-void apply_overrides(setting& document, const overrides& changes) {
+void apply_changes(setting& document, const overrides& changes) {
   for (const std::string& assignment : changes.settings) {
     apply_assignment(document, assignment);
   }
@@ -35,11 +35,30 @@ void apply_overrides(setting& document, const overrides& changes) {
   }
 }
 
+std::string policy_named_in(const setting& document) {
+  const setting* header = document.find("pipeline");
+  const setting* policy = header != nullptr ? header->find("policy") : nullptr;
+  const auto* name = policy != nullptr ? std::get_if<std::string>(&policy->value()) : nullptr;
+  return name != nullptr ? policy_name(*name) : "";
+}
+
+// A file's `policy_with` is for the file's policy, and so goes when that is replaced.
+void apply_overrides(setting& document, const overrides& changes) {
+  if (const std::string own = policy_named_in(document); !own.empty()) {
+    setting changed = document;
+    apply_changes(changed, changes);
+    if (policy_named_in(changed) != own) {
+      document.find_or_set("pipeline", setting::table(document.where()))
+          .set("policy_with", setting::table(document.where()));
+    }
+  }
+  apply_changes(document, changes);
+}
+
 void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   constexpr std::string_view owner = "[pipeline]: ";
   check_keys(setting_reader(header, "pipeline").table(), owner,
-             {"name", "policy", "policy_with", "plugins", "burst"});
-  refuse_unavailable(header, owner);
+             {"name", "policy", "policy_with", "placement", "plugins", "burst"});
   if (const setting* name = header.find("name")) {
     const setting_reader reader(*name, "the pipeline's name");
     planned.name = reader.text();
@@ -47,9 +66,8 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
       reader.refuse("is empty. Give one, or remove the key to use the file's.");
     }
   }
-  if (const setting* policy = header.find("policy")) {
-    planned.policy = setting_reader(*policy, "the policy").one_of(policy_names());
-  }
+  planned.policies = std::make_shared<policy_choice>(header, planned.jobs != nullptr);
+  planned.policy = planned.policies->name;
   if (const setting* burst = header.find("burst")) {
     planned.burst = read_burst(*burst);
   }
@@ -89,7 +107,8 @@ struct draft {
       throw pipeline_error(described.mistakes.front());
     }
     apply_overrides(described.document, changes);
-    check_keys(described.document, "at the top level ", {"pipeline", "stages"});
+    check_keys(described.document, "at the top level ", {"pipeline", "stages", "jobs"});
+    planned.jobs = jobs = add_job_stages(described);
     read_header(*described.document.find("pipeline"), planned, catalog);
     entries = read_stages(described, catalog);
     connect(entries);
@@ -99,7 +118,8 @@ struct draft {
   }
 
   detail::description described;
-  plan planned{.name = described.default_name, .policy = "cascade"};
+  plan planned{.name = described.default_name};
+  std::shared_ptr<job_setup> jobs;
   stage_catalog catalog;
   std::vector<stage_entry> entries;
 };
@@ -115,6 +135,11 @@ pipeline_outline make_outline(const pipeline& stages, const overrides& changes) 
   pipeline_outline outline{.name = read.planned.name,
                            .plugins = read.catalog.plugin_files(),
                            .mentions_gpu = std::ranges::any_of(read.entries, mentions_gpu)};
+  const policy_choice& policies = *read.planned.policies;
+  outline.policies = policies.libraries;
+  if (read.jobs) {
+    outline.inputs["jobs.trace"] = read.jobs->file;
+  }
   if (changes.trusts_options) {
     return outline;
   }
@@ -177,6 +202,10 @@ plan make_plan(const pipeline& stages, const cluster_shape& cluster, const overr
     }
   }
   mark_stretching_queues(planned.stages);
+  check_device_policy(planned);
+  if (read.jobs) {
+    seat_jobs(*read.jobs, planned);
+  }
   return planned;
 }
 

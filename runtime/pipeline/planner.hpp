@@ -25,7 +25,8 @@ struct overrides {
 struct pipeline_outline {
   std::string name;
   std::vector<std::filesystem::path> plugins;
-  /// By the key that `--set` has for each.
+  /// Both by the key that `--set` has for each. The first are the libraries of its policies.
+  std::map<std::string, std::filesystem::path> policies;
   std::map<std::string, std::filesystem::path> inputs;
   bool mentions_gpu = false;
   /// Why a stage cannot be made on this host, if one cannot. The definition is then empty.

@@ -5,7 +5,7 @@
 #include <spillway/detail/stage_type.hpp>
 #include <string>
 
-#include "runtime/pipeline/setting.hpp"
+#include "runtime/pipeline/option_source.hpp"
 
 namespace spillway {
 
@@ -13,18 +13,20 @@ namespace spillway {
 /// nothing in them changes, so they may be called from any thread.
 class stage_maker {
  public:
-  stage_maker(const std::string& stage, detail::stage_type type, setting with);
+  stage_maker(const std::string& stage, detail::stage_type type, setting with)
+      : type_(std::make_shared<detail::stage_type>(std::move(type))),
+        with_("stage", stage, std::move(with)) {}
 
-  std::unique_ptr<detail::any_stage> operator()() const;
+  std::unique_ptr<detail::any_stage> operator()() const { return type_->make(with_.get()); }
 
-  /// Makes one instance, and refuses whatever goes wrong and any option that it did not ask for.
-  /// Calls `read_path` with each option that it read as an input path, even then.
-  void check(const std::function<void(const std::string& key)>& read_path) const;
-
-  struct recipe;
+  /// Makes one instance, as `option_source::check` says.
+  void check(const option_source::path_observer& read_path) const {
+    with_.check([&](const options& with) { type_->make(with); }, read_path);
+  }
 
  private:
-  std::shared_ptr<const recipe> recipe_;
+  std::shared_ptr<const detail::stage_type> type_;
+  option_source with_;
 };
 
 }  // namespace spillway

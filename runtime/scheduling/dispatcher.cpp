@@ -237,7 +237,8 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
       });
       break;
     }
-    if (option && (!best || option->since < best->since)) {
+    if (option && (!best || std::pair(option->call.rank, option->since) <
+                                std::pair(best->call.rank, best->since))) {
       best = option;
     }
   }
@@ -387,7 +388,7 @@ void dispatcher::release(lane_id lane, run_time now) {
     avoid_background(now);
   }
   if (std::exchange(state.helps, nullptr)) {
-    flow_.account(state.work, state.held);
+    flow_.account_help(state.work, state.held, now);
     return;
   }
   vacate(lane);

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-namespace spillway::deploy {
+namespace spillway {
 
 /// The file appears whole or not at all. Throws std::system_error.
 void write_atomically(const std::filesystem::path& file, std::string_view content,
@@ -16,4 +16,4 @@ void write_atomically(const std::filesystem::path& file, std::string_view conten
 /// Nothing if it cannot be read.
 std::optional<std::string> read_whole(const std::filesystem::path& file);
 
-}  // namespace spillway::deploy
+}  // namespace spillway

@@ -1,4 +1,4 @@
-#include "deploy/whole_file.hpp"
+#include "runtime/host/whole_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -6,9 +6,9 @@
 #include <fstream>
 #include <sstream>
 
-#include "deploy/descriptor.hpp"
+#include "runtime/host/descriptor.hpp"
 
-namespace spillway::deploy {
+namespace spillway {
 
 void write_atomically(const std::filesystem::path& file, std::string_view content, mode_t mode) {
   const auto partial = file.parent_path() / fmt::format(".{}.partial", file.filename().string());
@@ -33,4 +33,4 @@ std::optional<std::string> read_whole(const std::filesystem::path& file) {
   return std::move(content).str();
 }
 
-}  // namespace spillway::deploy
+}  // namespace spillway
