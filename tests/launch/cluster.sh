@@ -63,7 +63,9 @@ is_idle() {
 }
 
 start_slurm() {
-  mkdir -p /run/munge /run/slurm
+  mkdir -p /run/munge /run/slurm/n1 /run/slurm/n2 /run/slurm/n3
+  # The hosts see no cgroups, and slurmd would stop at finding out their version.
+  echo CgroupPlugin=cgroup/v1 >/run/cgroup.conf
   mungekey --create --keyfile /run/munge/key
   munged --foreground --force --key-file /run/munge/key --seed-file /run/munge/seed &
   cat >$SLURM_CONF <<TEXT
