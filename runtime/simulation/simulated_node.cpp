@@ -214,6 +214,11 @@ void simulated_node::go_on(lane_id lane, duration time) {
   lanes.work(lane).outcome.busy += time;
 }
 
+void simulated_node::reschedule(lane_id lane, duration remaining) {
+  go_on(lane, remaining);
+  retime(busy_.size());
+}
+
 // True if the lane has more to do or to wait for.
 bool simulated_node::lead_loop(lane_id lane) {
   claimed_loop& loop = *clocks_[lane].loop;

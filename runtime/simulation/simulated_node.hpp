@@ -46,6 +46,9 @@ class simulated_node {
   /// Time so far on the device, in cores or whole GPUs.
   [[nodiscard]] duration served(stage_id stage, device_id device);
   [[nodiscard]] bool is_in_a_step() const { return !busy_.empty(); }
+  [[nodiscard]] bool is_under_review() const { return under_review_; }
+  /// The busy lane needs this much more device time, whatever its steps have claimed.
+  void reschedule(lane_id lane, duration remaining);
 
   int rank;
   node_flow flow;

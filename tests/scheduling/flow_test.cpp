@@ -148,7 +148,7 @@ TEST(stalls, are_not_a_source_that_sleeps) {
   virtual_cluster cluster(make_plan(stages, {{1, 1}}), 0);
   cluster.run(5min);
   EXPECT_EQ(cluster.verdict().status(), run_status::running);
-  EXPECT_FALSE(cluster.node(0).under_review) << "an idle node should not consult its policy";
+  EXPECT_FALSE(cluster.node(0).is_under_review()) << "an idle node should not consult its policy";
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <numeric>
+#include <random>
 #include <set>
 
 #include "runtime/pipeline/seating.hpp"
@@ -275,17 +276,19 @@ class lockstep {
   explicit lockstep(virtual_cluster& cluster) : cluster_(cluster) {}
 
   void operator()(simulated_node& /*settled*/) {
-    for_each_step([&](const replica_key& own, duration& /*remaining*/, run_time began) {
+    for_each_step([&](const replica_key& own, lane_id /*lane*/, run_time began) {
       begun_[own].insert(began);
     });
-    for_each_step([&](const replica_key& own, duration& remaining, run_time /*began*/) {
+    for_each_step([&](const replica_key& own, lane_id lane, run_time /*began*/) {
       const auto has_begun = [&](const auto& other) {
         return std::get<0>(other.first) == std::get<0>(own) &&
                other.second.size() >= begun_[own].size();
       };
       const std::size_t replicas = cluster_.planned().stages[std::get<0>(own)].replicas;
       const bool waits = std::cmp_less(std::ranges::count_if(begun_, has_begun), replicas);
-      remaining = waits ? 1h : std::min<duration>(remaining, remaining > 1min ? 1ms : 1min);
+      if (std::exchange(is_held_[own], waits) != waits) {
+        cluster_.node(std::get<1>(own)).reschedule(lane, waits ? duration(1h) : 1ms);
+      }
     });
   }
 
@@ -299,7 +302,7 @@ class lockstep {
         const stint& work = node.lanes.work(lane);
         if (node.lanes.is_busy(lane) && cluster_.planned().stages[work.stage].replicated &&
             work.begins_with == stint::call::step) {
-          visit({work.stage, rank, work.device}, node.remaining[lane], work.outcome.began);
+          visit({work.stage, rank, work.device}, lane, work.outcome.began);
         }
       }
     }
@@ -307,6 +310,7 @@ class lockstep {
 
   virtual_cluster& cluster_;
   std::map<replica_key, std::set<run_time>> begun_;
+  std::map<replica_key, bool> is_held_;
 };
 
 TEST(gpu_groups, neither_deadlock_nor_starve_beside_replicas_that_wait_for_each_other) {

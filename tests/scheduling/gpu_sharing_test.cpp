@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "tests/scheduling/model_stages.hpp"
 
 namespace spillway::test {

@@ -218,7 +218,7 @@ TEST(lending, makes_no_second_copy_of_a_stage_whose_start_would_cost_more_than_i
       .from(stages.add<feed>("input", feed{.count = 8, .first = 3s}));
   virtual_cluster cluster(make_plan(stages, {{2}}), 0);
   cluster.run();
-  EXPECT_EQ(cluster.node(0).runners.size(), 2);  // With that of the source.
+  EXPECT_EQ(cluster.report()["stages"]["model"]["profile"]["starts"]["count"], 1);
   EXPECT_LT(cluster.now(), 3200ms);
 }
 

@@ -201,7 +201,8 @@ TEST_F(wire, control_messages_keep_every_member) {
                              .borrowed = 8ns,
                              .overflowed = 15ns,
                              .occupied = 9ns,
-                             .latency = {{0, 10}}};
+                             .latency = {{0, 10}},
+ .profile = {.steps = {18, 19ns}, .busy = {2, {20, 21}}}};
   const node_update got = round_trip(node_update{.progress = {.stages = {{}, stage},
                                                               .first_task = never,
                                                               .last_task = 11s,
@@ -219,7 +220,9 @@ TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_THAT(got.progress,
               FieldsAre(_, never, 11s, 16.5, true, true, true, 12, 13, ElementsAre("room", "")));
   EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 17, 5, 6, 7ns, 8ns, 15ns, 9ns,
-                                                   FieldsAre(ElementsAre(0, 10))));
+                                                   FieldsAre(ElementsAre(0, 10)), _));
+  EXPECT_THAT(got.progress.stages.at(1).profile.steps, FieldsAre(18, 19ns));
+  EXPECT_THAT(got.progress.stages.at(1).profile.busy, FieldsAre(2, ElementsAre(20, 21)));
 }
 
 TEST_F(wire, refuses_what_does_not_fit_the_plan) {
