@@ -25,6 +25,8 @@ std::vector<benchmark> all_benchmarks() {
   add_width_benchmarks(all);
   add_recovery_benchmarks(all);
   add_actor_benchmarks(all);
+  add_simulator_benchmarks(all);
+  add_cascade_study(all);
 #ifdef SPILLWAY_HAS_EXAMPLES
   add_example_benchmarks(all);
   add_gpu_benchmarks(all);

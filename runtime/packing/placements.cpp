@@ -143,7 +143,8 @@ std::vector<std::pair<std::string, detail::policy_type>> all_placements() {
           {"gpu-clustering", policy_type_of<by_formula<clustering_score>>()},
           {"gpu-packing", policy_type_of<by_formula<packing_score>>()},
           {"best-fit", policy_type_of<by_formula<best_fit_score>>()},
-          {"fgd", policy_type_of<fgd_placement>()}};
+          {"fgd", policy_type_of<fgd_placement>()},
+          {"least-stranded", least_stranded_placement()}};
 }
 
 }  // namespace

@@ -1,0 +1,194 @@
+// What cascading is worth on 1,000 nodes of 8 GPUs. docs/cascade-study.md has the method.
+#include <fmt/format.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "benchmarks/command_run.hpp"
+#include "runtime/data/seeded_random.hpp"
+#include "runtime/jobs/job_replay.hpp"
+#include "runtime/simulation/cluster_file.hpp"
+#include "runtime/testing/policy_properties.hpp"
+
+namespace spillway::bench {
+namespace {
+
+constexpr int study_nodes = 1000;
+constexpr int node_gpus = 8;
+constexpr double study_gpus = study_nodes * node_gpus;
+constexpr double host_watts = 800;
+/// A service's p99 may be this many times what it would be if no request waited.
+constexpr double allowed_slowdown = 1.1;
+/// The p99 of a training job's time in the queue.
+constexpr double allowed_wait_seconds = 3600;
+
+using job_list = std::vector<traced_job>;
+
+job_list published_trace(const std::string& name) {
+  const auto file = test::shared_path("data/" + name);
+  if (!exists(file)) {
+    throw skipped("it needs the published trace " + file.string());
+  }
+  job_list jobs = read_job_trace(file, {});
+  for (traced_job& each : jobs) {
+    each.seen.fields = {};
+  }
+  return jobs;
+}
+
+json first_come_first_served(job_list jobs, std::vector<int> gpus_by_node) {
+  const job_setup setup{.trace = std::move(jobs),
+                        .devices = std::move(gpus_by_node),
+                        .policies = std::make_shared<policy_choice>(policy_header("fcfs", {}), true)};
+  return replay_jobs(setup, 1).summary();
+}
+
+/// The last value at which it `holds`, on the way from one where it does to one where it does not.
+double furthest(double good, double bad, const std::function<bool(double)>& holds) {
+  while (std::abs(std::log(good / bad)) > 0.01) {
+    const double middle = std::sqrt(good * bad);
+    (holds(middle) ? good : bad) = middle;
+  }
+  return good;
+}
+
+/// Services in their silos. The last two are means over the hour, in GPUs.
+struct serving_silos {
+  double gpus = 0;
+  double serving = 0;
+  double lent = 0;
+};
+
+int gpus_for_p99(const job_list& requests) {
+  const auto p99_with = [&](int gpus) {
+    return number(first_come_first_served(requests, {gpus})["completion_seconds"]["p99"]);
+  };
+  const double allowed = allowed_slowdown * p99_with(1000);
+  int gpus = 1;
+  while (p99_with(gpus) > allowed) {
+    ++gpus;
+  }
+  return gpus;
+}
+
+std::string lognormal_like(const job_list& requests) {
+  double mean = 0;
+  double mean_square = 0;
+  for (const traced_job& each : requests) {
+    mean += to_seconds(each.length) / static_cast<double>(requests.size());
+    mean_square += std::pow(to_seconds(each.length), 2) / static_cast<double>(requests.size());
+  }
+  return fmt::format("{{ distribution = 'lognormal', mean = '{:.6f}s', cv = {} }}", mean,
+                     std::sqrt(mean_square / (mean * mean) - 1));
+}
+
+/// Sizes one service's silo, and then takes every step of its hour, alone and lending to training.
+void add_service(const std::string& name, serving_silos& silos, figures& found) {
+  const std::string trace = fmt::format("azure-llm-2023/AzureLLMInferenceTrace_{}.csv", name);
+  const job_list requests = published_trace(trace);
+  const int gpus = gpus_for_p99(requests);
+  const test::scratch_folder folder;
+  const words line = setting(
+      {"clients.with.trace=" + test::shared_path("data/" + trace).string(),
+       "infer.cost=" + lognormal_like(requests)},
+      {test::spillway_program(), "sim", pipeline_file("lent-service"), "--json", "--cluster",
+       folder.write("silo.toml", fmt::format("[[nodes]]\ngpus = {}\npartitions = 1", gpus))});
+  const json alone = json::parse(measured_command(setting({"data.with.count=0"}, line)).result().out);
+  const json lending = json::parse(measured_command(line).result().out);
+  const auto mean_gpus = [&](const char* stage) {
+    return number(lending["stages"][stage]["busy_seconds"]) / number(lending["seconds"]);
+  };
+  const double p99 = latency_ms(alone, "infer", "p99");
+  found.insert(found.end(),
+               {{name + ": GPUs of its silo", static_cast<double>(gpus)},
+                {name + ": percent of those that serve", 100 * mean_gpus("infer") / gpus},
+                {name + ": percent that cascade lends to training", 100 * mean_gpus("train") / gpus},
+                {name + ": p99 in the silo, in ms", p99},
+                at_most(name + ": p99 under cascade, over that",
+                        latency_ms(lending, "infer", "p99") / p99, 1.05)});
+  silos = {silos.gpus + gpus, silos.serving + mean_gpus("infer"), silos.lent + mean_gpus("train")};
+}
+
+/// Philly's jobs, each submitted `scale` times on average, where GPUs give them `speed` of their time.
+json train(const job_list& philly, double scale, int nodes, double speed = 1) {
+  seeded_random random(1);
+  job_list jobs;
+  for (const traced_job& each : philly) {
+    jobs.insert(jobs.end(), static_cast<std::size_t>(scale + random.fraction()),
+                {each.seen, scaled(each.length, 1 / speed)});
+  }
+  return first_come_first_served(std::move(jobs), std::vector(nodes, node_gpus));
+}
+
+bool waits_little(const json& jobs) {
+  return number(jobs["queueing_seconds"]["p99"]) <= allowed_wait_seconds;
+}
+
+/// The silos give so many of the nodes to serving, and the rest to training.
+figures compare_with_silos(const job_list& philly, const serving_silos& silos, int serving_nodes) {
+  const double reserved = serving_nodes * node_gpus;
+  const double not_lent = reserved * (1 - silos.lent / silos.gpus);
+  const int training_nodes = study_nodes - serving_nodes;
+  const double span = to_seconds(philly.back().seen.submitted);
+  double philly_gpus = 0;
+  for (const traced_job& each : philly) {
+    philly_gpus += each.seen.width * to_seconds(each.length) / span;
+  }
+  const double full = training_nodes * node_gpus / philly_gpus;
+  const double scale = furthest(full / 3, 1.2 * full, [&](double tried) {
+    return waits_little(train(philly, tried, training_nodes));
+  });
+  const double busy = scale * philly_gpus + reserved * silos.serving / silos.gpus;
+
+  // Serving keeps every GPU of its silos as a guarantee, so those must still fit.
+  const auto cascade = [&](double times, double nodes) {
+    return train(philly, times * scale, static_cast<int>(nodes),
+                 1 - times * not_lent / (std::floor(nodes) * node_gpus));
+  };
+  const double most = std::min(1.2 * study_gpus / busy, study_gpus / reserved);
+  const double times =
+      furthest(1, most, [&](double tried) { return waits_little(cascade(tried, study_nodes)); });
+  const double nodes = std::floor(furthest(study_nodes, study_nodes / most, [&](double tried) {
+    return waits_little(cascade(1, tried));
+  }));
+
+  const node_model node = node_with(node_gpus, "h100");
+  const auto watts_of = [&](double count) {
+    return count * (host_watts + node_gpus * node.idle_watts) +
+           busy * (node.busy_watts - node.idle_watts);
+  };
+  const auto mean_completion = [](const json& jobs) {
+    return number(jobs["completion_seconds"]["mean"]);
+  };
+  const std::string split = fmt::format("{} nodes serve: ", serving_nodes);
+  return {{split + "copies of the services", reserved / silos.gpus},
+          {split + "copies of Philly", scale},
+          {split + "percent of the silos in use", 100 * busy / study_gpus},
+          {split + "throughput over the silos'", times},
+          {split + "nodes for the silos' work", nodes},
+          {split + "percent less cost", 100 * (1 - nodes / study_nodes)},
+          {split + "percent less energy", 100 * (1 - watts_of(nodes) / watts_of(study_nodes))},
+          {split + "mean time of a job on those, over the silos'",
+           mean_completion(cascade(1, nodes)) /
+               mean_completion(train(philly, scale, training_nodes))}};
+}
+
+figures cascade_study(const settings& /*chosen*/) {
+  const job_list philly = published_trace("philly/trace_job_Philly_SLO.csv");
+  figures found;
+  serving_silos silos;
+  add_service("code", silos, found);
+  add_service("conv", silos, found);
+  for (const int serving_nodes : {250, 500, 750}) {
+    std::ranges::move(compare_with_silos(philly, silos, serving_nodes), std::back_inserter(found));
+  }
+  return found;
+}
+
+}  // namespace
+
+void add_cascade_study(std::vector<benchmark>& all) {
+  all.push_back({.name = "cascade-study", .measure = cascade_study, .is_repeated = false});
+}
+
+}  // namespace spillway::bench

@@ -1,0 +1,101 @@
+// How fast the simulator is, and how close it comes to live runs.
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "benchmarks/command_run.hpp"
+
+namespace spillway::bench {
+namespace {
+
+class simulated_run : public measured_command {
+ public:
+  explicit simulated_run(words arguments) : measured_command(line_for(std::move(arguments))) {}
+
+  json report() { return json::parse(result().out); }
+  double steps_per_second() { return number(report()["simulation"]["steps"]) / seconds(); }
+
+ private:
+  static words line_for(words arguments) {
+    arguments.insert(arguments.begin(), {test::spillway_program(), "sim"});
+    arguments.emplace_back("--json");
+    return arguments;
+  }
+};
+
+std::filesystem::path shared_file(const std::string& name) {
+  std::filesystem::path file = test::shared_path(name);
+  if (!exists(file)) {
+    throw skipped("it needs " + file.string());
+  }
+  return file;
+}
+
+figures simulator_speed(const settings& /*chosen*/) {
+  const double alone =
+      simulated_run({pipeline_file("simulated"), "--cores", "2"}).steps_per_second();
+  simulated_run large({pipeline_file("simulated"), "--cores", "2", "--nodes", "1000"});
+  const double rate = large.steps_per_second();
+  return {{"steps a second on one node", alone, 1e6},
+          {"steps a second on 1,000 nodes", rate, 250e3},
+          {"that over one node's", rate / alone, 0.25},
+          at_most("MiB for 1,000 nodes", large.peak_mebibytes(), 2048)};
+}
+
+figures packing(const settings& /*chosen*/) {
+  figures found;
+  for (const std::string policy : {"fgd", "least-stranded"}) {
+    simulated_run packed({"pack", "--policy", policy, "--seed", "42", "--cluster",
+                          shared_file("data/alibaba-gpu-v2023/openb_node_list_gpu_node.csv"),
+                          "--jobs",
+                          shared_file("data/alibaba-gpu-v2023/openb_pod_list_default.csv")});
+    found.push_back(at_most("seconds for one seed of " + policy, packed.seconds(), 2));
+  }
+  return found;
+}
+
+/// Runs the file live and simulated under each built-in policy. `counted` is the stage whose
+/// throughput is compared, and `timed` the one whose p99 is.
+figures beside_live_runs(const std::filesystem::path& file, const std::string& counted,
+                         const std::string& timed, bool is_profiled = false) {
+  figures found;
+  
+  for (const std::string policy : {"cascade", "silo", "shared"}) {
+    pipeline_run run(file, {"--policy", policy});
+    const json live = run.report();
+    words line{file, "--policy", policy};
+    if (is_profiled) {
+      line.insert(line.end(), {"--profile", run.finish()});
+    }
+    const json simulated = simulated_run(line).report();
+    found.push_back({policy + ": simulated throughput over live",
+                     rate_of(simulated, counted) / rate_of(live, counted), 0.95, 1.05});
+    found.push_back({policy + ": simulated p99 over live",
+                     latency_ms(simulated, timed, "p99") / latency_ms(live, timed, "p99"), 0.8, 1.2});
+  }
+  return found;
+}
+
+}  // namespace
+
+void add_simulator_benchmarks(std::vector<benchmark>& all) {
+  const auto sharing = [](const settings&) {
+    return beside_live_runs(shared_file("pipelines/sharing.toml"), "train", "infer");
+  };
+  const auto uneven = [](const settings&) {
+    return beside_live_runs(shared_file("pipelines/uneven.toml"), "render", "render");
+  };
+  all.insert(all.end(), {{"sim-speed", simulator_speed},
+                         {"packing", packing},
+                         {"sim-sharing", sharing},
+                         {"sim-uneven", uneven}});
+#ifdef SPILLWAY_HAS_EXAMPLES
+  const auto demo = [](const settings&) {
+    return beside_live_runs(test::source_dir() / "examples/upscale/pipeline.toml", "train", "render",
+                            true);
+  };
+  all.push_back({.name = "sim-demo", .measure = demo, .is_repeated = false});
+#endif
+}
+
+}  // namespace spillway::bench
