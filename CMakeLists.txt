@@ -4,6 +4,7 @@ project(Spillway VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SPILLWAY_BUILD_TESTS "Build Spillway's tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SPILLWAY_BUILD_EXAMPLES "Build Spillway's examples" ${PROJECT_IS_TOP_LEVEL})
+option(SPILLWAY_BUILD_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
 option(SPILLWAY_INSTALL "Install Spillway with the project" ON)
 
 # Compiling each folder as one file halves a cold build.
@@ -37,6 +38,9 @@ add_subdirectory(transport)
 add_subdirectory(runtime)
 add_subdirectory(deploy)
 add_subdirectory(cli)
+if(SPILLWAY_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(SPILLWAY_BUILD_EXAMPLES)
   add_subdirectory(examples)

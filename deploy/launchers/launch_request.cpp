@@ -9,9 +9,15 @@
 
 namespace spillway::deploy {
 
-std::string launch_request::program() const {
-  return target.command.empty() ? std::filesystem::read_symlink("/proc/self/exe").string()
-                                : target.command;
+command_words& own_command() {
+  static command_words words{std::filesystem::read_symlink("/proc/self/exe").string()};
+  return words;
+}
+
+command_words launch_request::program() const {
+  command_words words = own_command();
+  words.front() = target.command.empty() ? words.front() : target.command;
+  return words;
 }
 
 command_words launch_request::all_run_flags() const {
@@ -29,7 +35,7 @@ command_words launch_request::all_run_flags() const {
 }
 
 command_words launch_request::words_for(const std::string& command) const {
-  return is_program() ? command_words{program()} : command_words{program(), command, source->file};
+  return is_program() ? program() : program() + command_words{command, source->file};
 }
 
 command_words launch_request::member_words() const {

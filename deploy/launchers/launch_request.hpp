@@ -32,6 +32,10 @@ struct launch_target {
   std::string volume = {};
 };
 
+/// The words that start this program again, before its own arguments. A script sets them, since its
+/// executable is only an interpreter.
+command_words& own_command();
+
 struct launch_request {
   launch_target target;
   const pipeline_source* source = nullptr;
@@ -45,8 +49,8 @@ struct launch_request {
   command_words run_flags = {};
 
   [[nodiscard]] bool is_program() const { return source->file.empty(); }
-  /// `target.command`, or else this process's own program.
-  [[nodiscard]] std::string program() const;
+  /// `own_command`, with any `target.command` as its first word.
+  [[nodiscard]] command_words program() const;
   /// That program with a command and the pipeline file, neither of which a user's program takes.
   [[nodiscard]] command_words words_for(const std::string& command) const;
   /// Every flag of `run`.

@@ -10,6 +10,7 @@
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/memory/tenant.hpp"
+#include "runtime/execution/run_of_steps.hpp"
 
 namespace spillway {
 namespace {
@@ -87,7 +88,8 @@ void stage_runner::take_steps(stint& work) {
     try_step(outcome);
     on_gpu_.reset();
     outcome.ended = lane_->now();
-    outcome.steps += only_starts ? 0 : 1;
+    const std::size_t steps = may_take_run() ? actor_->frame_->inputs.size() : 1;
+    outcome.steps += only_starts ? 0 : std::max<std::size_t>(steps, 1);
     emitted += emitted_.size();
 
     lock.lock();
@@ -190,14 +192,15 @@ bool stage_runner::open_inputs(stint& work, const stint::turn& turn) {
       actor_->deferred_tasks_ >= planned_.concurrency) {
     return false;
   }
-  const std::size_t count = planned_.gather ? left : std::min(work.batch, left);
+  const bool takes_all = planned_.gather || may_take_run();
+  const std::size_t count = takes_all ? left : std::min(work.batch, left);
   router_.open(std::span(work.inputs).subspan(work.inputs_taken, count),
                open_frame(call::step, work).inputs, work.results);
   work.inputs_taken += count;
   if (const std::size_t ahead = work.inputs_taken + 2; ahead < work.inputs.size()) {
     detail::task_access::prefetch(work.inputs[ahead].item);
   }
-  if (!planned_.gather && count > batch_limit_.tasks()) {
+  if (!takes_all && count > batch_limit_.tasks()) {
     keep_first(batch_limit_.tasks());
   }
   return true;
@@ -274,8 +277,10 @@ void stage_runner::make_call() {
     for (auto& [output_name, output] : collected.outputs) {
       emit(output_name, std::move(output));
     }
-  } else if (frame.call == call::step) {
-    frame.work = stage->step(frame.inputs.tasks, *actor_);
+  } else if (frame.call == call::step && frame.inputs.size() > 1 && may_take_run()) {
+ take_run();
+ } else if (frame.call == call::step) {
+ frame.work = stage->step(frame.inputs.tasks, *actor_);
   } else if (frame.call == call::start) {
     start();
   } else if (frame.call == call::produce) {
@@ -287,6 +292,34 @@ void stage_runner::make_call() {
     frame.work = stage->finish(*actor_);
   } else {
     save();
+  }
+}
+
+// A simulation has no workers, and so no instances that take runs.
+bool stage_runner::may_take_run() const {
+  return planned_.steps_in_runs && strikes_.empty() && !actor_->on_gpu() &&
+         dynamic_cast<takes_runs*>(actor_->stage_.get()) != nullptr;
+}
+
+// Leaves in the frame the inputs that have had their steps. Those not begun go back to the queue.
+void stage_runner::take_run() {
+  call_frame& frame = *actor_->frame_;
+  const auto [completed, has_failed] =
+      dynamic_cast<takes_runs&>(*actor_->stage_).step_each(frame.inputs.tasks, *actor_);
+  while (frame.inputs.size() > completed + (has_failed ? 1 : 0)) {
+    returned_.push_back(router_.give_back_last(frame.inputs));
+  }
+  if (!has_failed) {
+    return;
+  }
+  std::erase_if(emitted_, [&](const auto& output) {
+    return detail::task_access::lineage_of(output.second) ==
+           detail::task_access::lineage_of(frame.inputs.tasks.back());
+  });
+  if (completed == 0) {
+    frame.work = actor_->stage_->step(frame.inputs.tasks, *actor_);
+  } else {
+    frame.set_aside.push_front(frame.inputs.take_last());
   }
 }
 

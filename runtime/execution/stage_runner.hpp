@@ -50,6 +50,8 @@ class stage_runner {
 
   void step();
   void make_call();
+  [[nodiscard]] bool may_take_run() const;
+  void take_run();
   void start();
   void save();
   void resume();

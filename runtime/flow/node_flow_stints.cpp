@@ -19,6 +19,9 @@ std::size_t per_stint(duration cost) {
   return cost == 0ns ? 1 : std::clamp<std::size_t>(stint_length / cost, 1, most_steps_in_stint);
 }
 
+/// A run of steps shares a round trip to a worker, which costs as much as a fifth of a stint.
+constexpr int stints_in_run = 4;
+
 /// How many inputs one instance is given, where `cheap` would fill the stint.
 std::size_t inputs_wanted(const planned_stage& stage, const stint& work, std::size_t cheap,
                           const parcel& first) {
@@ -121,8 +124,9 @@ bool node_flow::may_join_stint(const stage_flow& stage, const stint& work, std::
 
 void node_flow::take_inputs(stage_id id, stint& work) {
   stage_flow& stage = stages_[id];
-  const std::size_t cheap =
-      std::min(per_stint(stage.instances[work.device].task_cost()), work.room_tasks);
+  const duration cost =
+      stage.instances[work.device].task_cost() / (stage.planned.steps_in_runs ? stints_in_run : 1);
+  const std::size_t cheap = std::min(per_stint(cost), work.room_tasks);
   const std::size_t wanted = inputs_wanted(stage.planned, work, cheap, stage.first_ready());
   work.batch = stage.planned.gather ? wanted : work.batch;
   while (work.inputs.size() < wanted && stage.ready() > 0 &&

@@ -9,6 +9,7 @@
 #include "runtime/pipeline/option_source.hpp"
 #include "runtime/pipeline/setting_reader.hpp"
 #include "runtime/pipeline/suggestion.hpp"
+#include "runtime/pipeline/setting_json.hpp"
 
 namespace spillway {
 
@@ -56,25 +57,6 @@ struct detail::options_state {
 };
 
 namespace {
-
-json json_of(const setting& read) {
-  if (read.is_table() || read.is_list()) {
-    json result = read.is_table() ? json::object() : json::array();
-    for (const setting& child : read.children()) {
-      (read.is_table() ? result[child.key()] : result.emplace_back()) = json_of(child);
-    }
-    return result;
-  }
-  return std::visit(
-      []<class T>(const T& value) {
-        if constexpr (std::is_same_v<T, std::vector<std::uint8_t>>) {
-          return json::binary(value);
-        } else {
-          return json(value);
-        }
-      },
-      read.value());
-}
 
 template <class T>
 T read_as(const setting_reader& value) {

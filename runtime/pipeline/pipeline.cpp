@@ -5,47 +5,12 @@
 
 #include "runtime/pipeline/description.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
+#include "runtime/pipeline/setting_json.hpp"
 
 namespace spillway {
 namespace {
 
 using detail::description;
-
-setting setting_from(const json& value, const place& where, int depth = 0) {
-  if (depth > max_setting_depth) {
-    where.refuse(fmt::format("options may nest {} deep, and these go deeper", max_setting_depth));
-  }
-  if (value.is_object()) {
-    setting table = setting::table(where);
-    for (const auto& [key, entry] : value.items()) {
-      table.set(key, setting_from(entry, where, depth + 1));
-    }
-    return table;
-  }
-  if (value.is_array()) {
-    setting list = setting::list(where);
-    for (const json& item : value) {
-      list.append(setting_from(item, where, depth + 1));
-    }
-    return list;
-  }
-  switch (value.type()) {
-    case json::value_t::boolean:
-      return {value.get<bool>(), where};
-    case json::value_t::number_integer:
-      return {value.get<std::int64_t>(), where};
-    case json::value_t::number_unsigned:
-      return {value.get<std::uint64_t>(), where};
-    case json::value_t::number_float:
-      return {value.get<double>(), where};
-    case json::value_t::string:
-      return {value.get<std::string>(), where};
-    case json::value_t::binary:
-      return {std::vector<std::uint8_t>(value.get_binary()), where};
-    default:
-      return {nullptr, where};
-  }
-}
 
 setting& section(description& described, const std::string& name) {
   return described.document.find_or_set(name, setting::table(described.document.where()));

@@ -161,6 +161,10 @@ struct planned_stage {
   /// Its instances live in worker processes.
   bool isolated = false;
   std::optional<duration> timeout;
+  /// If set, each of its workers calls it first, on its main thread.
+  std::function<void()> prepare_worker;
+  /// Its worker takes several cheap steps in one call: see `takes_runs`.
+  bool steps_in_runs = false;
   /// What its steps take in a simulation. Null if the pipeline does not say.
   std::shared_ptr<const stated_cost> cost;
 

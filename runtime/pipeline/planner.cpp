@@ -66,17 +66,17 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
       reader.refuse("is empty. Give one, or remove the key to use the file's.");
     }
   }
-  planned.policies = std::make_shared<policy_choice>(header, planned.jobs != nullptr);
-  planned.policy = planned.policies->name;
-  if (const setting* burst = header.find("burst")) {
-    planned.burst = read_burst(*burst);
-  }
   if (const setting* plugins = header.find("plugins")) {
     for (const setting_reader& entry : setting_reader(*plugins, "plugins").items()) {
       catalog.load_plugin(entry);
     }
   }
-}
+  planned.policies = std::make_shared<policy_choice>(header, planned.jobs != nullptr);
+  planned.policy = planned.policies->name;
+  if (const setting* burst = header.find("burst")) {
+    planned.burst = read_burst(*burst);
+  }
+  }
 
 std::vector<stage_entry> read_stages(const detail::description& described,
                                      const stage_catalog& catalog) {
@@ -137,6 +137,15 @@ pipeline_outline make_outline(const pipeline& stages, const overrides& changes) 
                            .mentions_gpu = std::ranges::any_of(read.entries, mentions_gpu)};
   const policy_choice& policies = *read.planned.policies;
   outline.policies = policies.libraries;
+  const auto add_module = [&](const std::filesystem::path& module) {
+    if (std::ranges::count(outline.plugins, module) == 0) {
+      outline.plugins.push_back(module);
+    }
+  };
+  std::ranges::for_each(policies.modules, add_module);
+  for (const stage_entry& entry : read.entries) {
+    std::ranges::for_each(entry.modules, add_module);
+  }
   if (read.jobs) {
     outline.inputs["jobs.trace"] = read.jobs->file;
   }

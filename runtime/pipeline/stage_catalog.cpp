@@ -8,6 +8,7 @@
 #include "runtime/pipeline/plugin_library.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/stages/built_in.hpp"
+#include "runtime/pipeline/python_host.hpp"
 
 namespace spillway {
 namespace {
@@ -22,6 +23,12 @@ stage_catalog::stage_catalog() {
 }
 
 void stage_catalog::load_plugin(const setting_reader& entry) {
+  if (std::error_code absent;
+      entry.text().ends_with(".py") || exists(entry.input_path() / "__init__.py", absent)) {
+    python_for(entry).add_module(entry);
+    files_.push_back(entry.input_path());
+    return;
+  }
   const auto [file, library] = open_library(entry);
   files_.push_back(file);
   if (!libraries_.insert(library).second) {

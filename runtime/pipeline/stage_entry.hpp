@@ -14,6 +14,8 @@ struct stage_entry {
   /// Its table in the description, which outlives the entry.
   const setting* table;
   planned_stage planned = {};
+  /// The Python modules of the user's that it needs.
+  std::vector<std::filesystem::path> modules = {};
 
   /// Begins each message: `stage "train": `.
   [[nodiscard]] std::string owner() const { return "stage \"" + table->key() + "\": "; }

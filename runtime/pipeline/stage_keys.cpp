@@ -6,7 +6,7 @@
 #include <cmath>
 #include <utility>
 
-#include "runtime/pipeline/availability.hpp"
+#include "runtime/pipeline/python_host.hpp"
 #include "runtime/pipeline/replica_needs.hpp"
 #include "runtime/pipeline/stage_catalog.hpp"
 #include "runtime/pipeline/stage_maker.hpp"
@@ -285,6 +285,19 @@ void read_isolation(stage_entry& stage) {
   }
 }
 
+void give_to_workers(stage_entry& stage, python_stage python) {
+  planned_stage& planned = stage.planned;
+  if (const auto isolation = stage.find("isolation"); isolation && !planned.isolated) {
+    isolation->refuse(R"(cannot be "none", because Python stages run in worker processes)");
+  }
+  planned.isolated = true;
+  planned.prepare_worker = std::move(python.prepare_worker);
+  // A run keeps its first outputs until its last step has ended, and is timed as one call.
+  planned.steps_in_runs = python.steps_in_runs && !planned.deadline && !planned.timeout &&
+                          !planned.key && !planned.ordered;
+  stage.modules = std::move(python.modules);
+}
+
 }  // namespace
 
 stage_entry read_stage(const setting& table, const detail::description& described,
@@ -292,10 +305,13 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   stage_entry stage{&table};
   check_name(stage);
   check_keys(setting_reader(table, stage.owner() + "it").table(), stage.owner(), stage_keys());
-  refuse_unavailable(table, stage.owner());
-
-  const detail::stage_type& type = type_of(stage, described, catalog);
+  
   const auto uses = stage.find("uses");
+  std::optional<python_stage> python;
+  if (uses && names_python(uses->text()) && !described.types.contains(table.key())) {
+    python = python_for(*uses).find_stage(*uses, table);
+  }
+  const detail::stage_type& type = python ? python->type : type_of(stage, described, catalog);
   const auto with = stage.find("with");
   stage.planned.name = table.key();
   stage.planned.uses = uses ? uses->text() : "";
@@ -312,6 +328,9 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_supervision(stage);
   read_isolation(stage);
   read_replicas(stage);
+  if (python) {
+ give_to_workers(stage, *std::move(python));
+}
   if (const auto cost = stage.find("cost")) {
     stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));
   }

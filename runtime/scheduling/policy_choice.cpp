@@ -10,6 +10,7 @@
 #include "runtime/pipeline/plugin_library.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/scheduling/policy.hpp"
+#include "runtime/pipeline/python_host.hpp"
 
 namespace spillway {
 namespace {
@@ -37,6 +38,10 @@ std::optional<detail::policy_type> built_in_policy(const std::string& name) {
 }
 
 chosen_policy load_policy(const setting_reader& name) {
+  if (names_python(name.text())) {
+    auto [type, modules] = python_for(name).find_policy(name);
+    return {.name = policy_name(name.text()), .type = std::move(type), .modules = std::move(modules)};
+  }
   if (!names_a_path(name.text()) && !find_library(name)) {
     std::vector<std::string> known = policy_names();
     known.emplace_back("fcfs");
@@ -71,6 +76,9 @@ chosen_policy usual_policy(const std::string& name, const place& where) {
 }  // namespace
 
 std::string policy_name(const std::string& written) {
+  if (names_python(written)) {
+    return written.substr(written.rfind(':') + 1);
+  }
   if (!names_a_path(written)) {
     return written;
   }
@@ -110,9 +118,14 @@ policy_choice::policy_choice(const setting& header, bool has_jobs)
   const setting_reader reader(stated != nullptr ? *stated : usual, "the policy");
   const chosen_policy chosen = find_policy(reader, header.find("policy_with"));
   name = chosen.name;
-  if (chosen.is_plugin()) {
-    libraries["pipeline.policy"] = chosen.library;
-  }
+  const auto note_files = [this](const char* key, const chosen_policy& of) {
+    if (of.modules) {
+      modules.insert(modules.end(), of.modules->begin(), of.modules->end());
+    } else if (of.is_plugin()) {
+      libraries[key] = of.library;
+    }
+  };
+  note_files("pipeline.policy", chosen);
   if (chosen.type.for_placing) {
     placing = chosen;
   } else {
@@ -123,9 +136,7 @@ policy_choice::policy_choice(const setting& header, bool has_jobs)
   }
   if (const setting* placement = header.find("placement"); placement != nullptr && !placing) {
     placing = find_placement({*placement, "the placement"});
-    if (placing->is_plugin()) {
-      libraries["pipeline.placement"] = placing->library;
-    }
+    note_files("pipeline.placement", *placing);
   }
 }
 

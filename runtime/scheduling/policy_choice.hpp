@@ -30,8 +30,10 @@ struct chosen_policy {
   option_source with;
   /// Empty for a built-in one.
   std::filesystem::path library = {};
+  /// Set for one in Python: the user's modules that it needs.
+  std::optional<std::vector<std::filesystem::path>> modules = {};
 
-  [[nodiscard]] bool is_plugin() const { return !library.empty(); }
+  [[nodiscard]] bool is_plugin() const { return !library.empty() || modules; }
 
   /// Makes a call into it, and names it in whatever that throws.
   template <class Call>
@@ -70,6 +72,8 @@ struct policy_choice {
   std::string name;
   /// Of those that are plug-ins, by the dotted key that names each.
   std::map<std::string, std::filesystem::path> libraries;
+  /// Of those that are in Python.
+  std::vector<std::filesystem::path> modules;
 };
 
 /// Makes the devices' policy once, to refuse wrong options before the run.

@@ -65,9 +65,18 @@ void remote_context::begin_call(const json& call, const batch& inputs) {
   width_ = call.at("width");
   origin_ = duration(call.at("origin").get<duration::rep>());
   inputs_ = &inputs;
+  parent_ = nullptr;
+  emitted_bytes_ = 0;
 }
 
 void remote_context::emit(std::string_view output_name, task output) {
+  if (parent_ != nullptr) {
+    if (task_access::lineage_of(output) != task_access::lineage_of(*parent_)) {
+      task_access::inherit_fields(output, *parent_);
+      task_access::set_lineage(output, task_access::lineage_of(*parent_));
+    }
+    emitted_bytes_ += task_access::weight_bytes(output);
+  }
   attachments beside;
   const json note = {{"is", "emit"},
                      {"output", output_name},

@@ -41,6 +41,11 @@ class remote_context final : public context {
   /// Before each call. `inputs` outlive it.
   void begin_call(const json& call, const batch& inputs);
 
+  /// In a run of steps: the one of the call's inputs that the next outputs descend from.
+  void give_outputs_to(const task* input) { parent_ = input; }
+  /// In this call, by a run of steps.
+  [[nodiscard]] std::size_t emitted_bytes() const { return emitted_bytes_; }
+
   void emit(task output) override { emit({}, std::move(output)); }
   void emit(std::string_view output_name, task output) override;
   completion defer() override;
@@ -89,6 +94,8 @@ class remote_context final : public context {
   /// The zero of run_time on the steady clock, which all of a host's processes share.
   std::atomic<duration> origin_{};
   const batch* inputs_ = nullptr;
+  const task* parent_ = nullptr;
+  std::size_t emitted_bytes_ = 0;
 };
 
 }  // namespace spillway::workers

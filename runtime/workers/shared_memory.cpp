@@ -58,7 +58,7 @@ descriptor make_file(std::size_t size) {
 
 mapping::mapping(const descriptor& file, std::size_t size, bool writable)
     : first_(static_cast<std::byte*>(
-          mmap(nullptr, size, PROT_READ | (writable ? PROT_WRITE : 0), MAP_SHARED, file.get(), 0))),
+          mmap(nullptr, size, PROT_READ | PROT_WRITE, writable ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, file.get(), 0))),
       size_(size) {
   checked(first_ == MAP_FAILED ? -1 : 0, "map shared memory");
 }

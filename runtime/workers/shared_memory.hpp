@@ -15,6 +15,7 @@ namespace spillway::workers {
 /// The whole of a file, mapped.
 class mapping {
  public:
+  /// Unless it is `writable`, a page is copied when written to: PyTorch has no read-only tensors.
   /// Throws std::system_error.
   mapping(const descriptor& file, std::size_t size, bool writable);
   mapping(const mapping&) = delete;

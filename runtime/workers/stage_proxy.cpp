@@ -6,6 +6,8 @@
 #include "runtime/host/limits.hpp"
 #include "runtime/memory/tenant.hpp"
 #include "runtime/workers/worker_call.hpp"
+#include "runtime/execution/run_of_steps.hpp"
+#include "runtime/workers/protocol.hpp"
 
 namespace spillway::workers {
 namespace {
@@ -35,7 +37,7 @@ struct remote_work {
   std::uint64_t number;
 };
 
-class stage_proxy final : public detail::any_stage {
+class stage_proxy final : public detail::any_stage, public takes_runs {
  public:
   stage_proxy(const planned_stage& planned, worker_source& source)
       : planned_(planned), source_(source) {}
@@ -50,6 +52,9 @@ class stage_proxy final : public detail::any_stage {
   }
 
   generator step(const batch& inputs, context& ctx) override {
+    if (!failure_in_run_.is_null()) {
+      throw_described(std::exchange(failure_in_run_, {}));
+    }
     const auto is_struck = [&](const task& input) { return source_.strikes().is_struck(input); };
     return begin({.name = "step",
                   .ctx = &ctx,
@@ -57,6 +62,16 @@ class stage_proxy final : public detail::any_stage {
                   .timeout = planned_.timeout,
                   .is_alone = std::ranges::any_of(inputs, is_struck)},
                  {});
+  }
+
+  progress step_each(const batch& inputs, context& ctx) override {
+    json done;
+    begin({.name = "step", .ctx = &ctx, .inputs = &inputs}, {{"each", true}}, &done);
+    if (done.contains("failure")) {
+      place_->host->flush_output();
+      failure_in_run_ = std::move(done["failure"]);
+    }
+    return {done.at("completed"), !failure_in_run_.is_null()};
   }
 
   generator on_timer(const std::string& name, context& ctx) override {
@@ -142,14 +157,14 @@ class stage_proxy final : public detail::any_stage {
     }
   }
 
-  generator begin(const worker_call::terms& terms, json request) {
+  generator begin(const worker_call::terms& terms, json request, json* done = nullptr) {
     request["is"] = terms.name;
     request["work"] = source_.next_number();
     // The runner tries a step again itself, since it must first find the guilty task.
     const std::size_t retries = terms.inputs != nullptr ? 0 : planned_.retries;
     for (std::size_t deaths = 0, tries = 0;;) {
       try {
-        return begin_in_place(terms, request);
+        return begin_in_place(terms, request, done);
       } catch (const worker_died& death) {
         tries += ++deaths > 1 || death.had_begun ? 1 : 0;
         if (tries > retries || keeps_state(planned_)) {
@@ -160,7 +175,7 @@ class stage_proxy final : public detail::any_stage {
     }
   }
 
-  generator begin_in_place(const worker_call::terms& terms, json request) {
+  generator begin_in_place(const worker_call::terms& terms, json request, json* done) {
     if (place_->host->has_ended()) {
       throw place_->host->await_end(false);
     }
@@ -171,8 +186,12 @@ class stage_proxy final : public detail::any_stage {
     }
     remote_work work(place_, request.at("work"));
     worker_call call(*place_->host, terms);
-    if (make(call, *place_, std::move(request), std::move(beside)).contains("pending")) {
+    json reply = make(call, *place_, std::move(request), std::move(beside));
+    if (reply.contains("pending")) {
       return resume(terms, std::move(work));
+    }
+    if (done != nullptr) {
+      *done = std::move(reply);
     }
     end(terms, work);
     return {};
@@ -244,6 +263,8 @@ class stage_proxy final : public detail::any_stage {
   worker_source& source_;
   std::shared_ptr<placement> place_;
   bool is_needed_ = false;
+  /// Of the input that the next `step` will have.
+  json failure_in_run_;
 };
 
 }  // namespace

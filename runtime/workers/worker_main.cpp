@@ -12,6 +12,7 @@
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/tenant.hpp"
 #include "runtime/workers/remote_context.hpp"
+#include "runtime/workers/protocol.hpp"
 
 namespace spillway::workers {
 namespace {
@@ -77,6 +78,9 @@ class hosted_instance {
       for (json& input : request["inputs"]) {
         own.inputs.push_back(commons_.node.loans().accept_task(input, received));
       }
+      if (request.contains("each")) {
+        return step_each(own.inputs);
+      }
       own.rest = stage_->step(own.inputs, context_);
     } else if (kind == "on_timer") {
       own.timer = request.at("name");
@@ -85,6 +89,24 @@ class hosted_instance {
       own.rest = kind == "produce" ? stage_->produce(context_) : stage_->finish(context_);
     }
     return {};
+  }
+
+  json step_each(const batch& inputs) {
+    constexpr std::size_t most_bytes = std::size_t{1} << 20;
+    const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+    json done;
+    std::size_t completed = 0;
+    try {
+      do {
+        context_.give_outputs_to(&inputs[completed]);
+        stage_->step({inputs[completed]}, context_);
+      } while (++completed < inputs.size() && context_.emitted_bytes() < most_bytes &&
+               std::chrono::steady_clock::now() < until);
+    } catch (...) {
+      done["failure"] = describe_current_exception();
+    }
+    done["completed"] = completed;
+    return done;
   }
 
   json resume(work& own) {
@@ -248,6 +270,9 @@ void worker_main(const plan& planned, int rank, stage_id stage, device_id device
   std::setvbuf(stdout, nullptr, _IONBF, 0);
   std::cout << std::unitbuf;
   std::clog << std::unitbuf;
+  if (const auto& prepare = planned.stages[stage].prepare_worker) {
+    prepare();
+  }
   worker_process(planned, rank, stage, device, std::move(control)).serve();
 }
 

@@ -70,9 +70,7 @@ TEST_F(refusals, a_misspelling_suggests_the_nearest_name) {
             R"(p.toml:2: at the top level there is no key "stage". Did you mean "stages"?)");
 }
 
-TEST_F(refusals, what_is_not_built_yet_is_never_ignored) {
-  constexpr const char* cause = "is not available in this version";
-  expect_stage_refused({{"uses = 'python:model:Infer'", cause}});
+TEST_F(refusals, options_of_a_policy_are_never_ignored) {
   EXPECT_THAT(refusal("pipeline.policy_with = {a = 1}\n" + preamble),
               AllOf(StartsWith("p.toml:1: "), HasSubstr("This policy takes none")));
   EXPECT_EQ(

@@ -1,0 +1,177 @@
+// The extension module: the commands that Python calls, and the host that the runtime calls.
+#include <fmt/format.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <nlohmann/json.hpp>
+#include <spillway/error.hpp>
+#include <spillway/run.hpp>
+
+#include "cli/command_line.hpp"
+#include "cli/commands.hpp"
+#include "cli/run_display.hpp"
+#include "deploy/core_assignment.hpp"
+#include "deploy/launchers/launch_request.hpp"
+#include "deploy/membership/network.hpp"
+#include "python/native/stages.hpp"
+#include "runtime/journal/journal.hpp"
+#include "runtime/pipeline/description.hpp"
+#include "runtime/pipeline/setting_json.hpp"
+
+namespace spillway::python {
+namespace {
+
+class package_host final : public python_host {
+ public:
+  void add_module(const setting_reader& entry) override {
+    refusing(entry, [&] { package_member("_host", "add_module")(entry.input_path()); });
+  }
+
+  python_stage find_stage(const setting_reader& uses, const setting& table) override {
+    json keys = json_of(table);
+    if (const setting* memory = table.find("memory")) {
+      keys["memory"] = setting_reader(*memory, "stage \"" + table.key() + "\": memory").byte_count();
+    }
+    python_stage found;
+    refusing(uses, [&] {
+      const py::tuple answer =
+          package_member("_host", "find_stage")(uses.text(), table.key(), folder_of(uses), to_python(keys));
+      found = stage_from(answer[0]);
+      found.modules = answer[1].cast<python_modules>();
+    });
+    return found;
+  }
+
+  python_policy find_policy(const setting_reader& name) override {
+    python_policy found;
+    refusing(name, [&] {
+      const py::tuple answer = package_member("_host", "find_policy")(name.text(), folder_of(name));
+      found = {policy_from(answer[0]), answer[1].cast<python_modules>()};
+    });
+    return found;
+  }
+
+ private:
+  static std::filesystem::path folder_of(const setting_reader& written) {
+    return written.raw().where().resolve(".").lexically_normal();
+  }
+
+  template <class Call>
+  static void refusing(const setting_reader& asker, Call call) {
+    try {
+      in_python(call);
+    } catch (const std::exception& error) {
+      asker.refuse("\"" + asker.text() + "\", which cannot be loaded: " + error.what());
+    }
+  }
+};
+
+/// `stages` has each one's name, keys, and the file and line that added it.
+pipeline describe_pipeline(const std::string& name, const py::dict& header, const py::list& stages) {
+  const place whole("pipeline \"" + name + '"');
+  detail::description described{setting::table(whole), name};
+  described.document.set("pipeline", setting_from(json_from(header), whole));
+  setting& tables = described.document.set("stages", setting::table(whole));
+  for (const py::handle each : stages) {
+    const auto stage = each.cast<py::tuple>();
+    const place where = place(text_of(stage[2])).at_line(stage[3].cast<std::size_t>());
+    try {
+      tables.set(text_of(stage[0]), setting_from(json_from(stage[1]), where));
+    } catch (const py::builtin_exception& refusal) {
+      where.refuse("stage \"" + text_of(stage[0]) + "\": " + refusal.what());
+    }
+  }
+  return detail::pipeline_access::pipeline_of(std::move(described));
+}
+
+/// Shows what stages print and what goes wrong. The caller has the report to show.
+class plain_display final : public deploy::launch_observer {
+ public:
+  explicit plain_display(int nodes) : display_(nodes) {}
+
+  void progress(const json& /*report*/) override {}
+  void notice(std::optional<int> rank, std::string_view line) override {
+    display_.notice(rank, line);
+  }
+  void printed(int rank, deploy::output_stream stream, std::string_view lines) override {
+    display_.printed(rank, stream, lines);
+  }
+  void draining() override { display_.draining(); }
+  void concluded(const json& /*report*/, const std::filesystem::path& run_folder) override {
+    folder = run_folder;
+  }
+
+  std::filesystem::path folder;
+
+ private:
+  cli::run_display display_;
+};
+
+py::tuple lead(const pipeline& stages, const std::filesystem::path& out, int nodes, int cores,
+               std::optional<std::string> memory, bool resume) {
+  if (nodes < 1 || nodes > max_nodes || cores < 0 || cores > deploy::max_cores_per_node) {
+    throw pipeline_error(fmt::format("nodes must be from 1 to {}, and cores from 1 to {}", max_nodes,
+                                     deploy::max_cores_per_node));
+  }
+  plain_display display(nodes);
+  json report;
+  {
+    const py::gil_scoped_release for_forks_and_policies;
+    cli::prepare_process();
+    report = deploy::lead_run(deploy::pipeline_source::of_program(stages, {}),
+                              cli::lead_settings_for({.out = out,
+                                                      .nodes = nodes,
+                                                      .cores = cores,
+                                                      .memory = std::move(memory),
+                                                      .resume = resume}),
+                              display)
+                 .report;
+  }
+  return py::make_tuple(to_python(report), display.folder);
+}
+
+/// That of `spillway`, or of a program if there are `stages`.
+int run_command(const pipeline* stages, std::vector<std::string> own_command,
+                const std::vector<std::string>& arguments) {
+  const py::gil_scoped_release for_forks_and_policies;
+  deploy::own_command() = std::move(own_command);
+  std::vector<const char*> words{deploy::own_command().back().c_str()};
+  for (const std::string& argument : arguments) {
+    words.push_back(argument.c_str());
+  }
+  const auto count = static_cast<int>(words.size());
+  return stages != nullptr ? spillway::main(*stages, count, words.data())
+                           : cli::run_command_line(count, words.data());
+}
+
+std::map<std::string, std::uint64_t> committed_in(const std::filesystem::path& run_folder) {
+  std::map<std::string, std::uint64_t> positions;
+  for (const auto& [stage, mark] : journal::peek(run_folder).value_or(journal::stage_marks())) {
+    positions[stage] = mark.position;
+  }
+  return positions;
+}
+
+}  // namespace
+}  // namespace spillway::python
+
+PYBIND11_MODULE(_native, module) {
+  using namespace spillway;
+  using namespace spillway::python;
+  bind_interpreter(module);
+  bind_tasks(module);
+  bind_stages(module);
+  bind_policies(module);
+  py::class_<pipeline>(module, "Pipeline").def(py::init(&describe_pipeline));
+  module.def("lead", lead);
+  module.def("run_command", run_command);
+  module.def("committed_in", committed_in);
+  module.def("address_of",
+             [](const std::string& interface) { return deploy::interface_named(interface).address; });
+  // Python's own copy of the environment lacks what a node has set since.
+  module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
+  module.def("offer_host", [] {
+    static package_host host;
+    offer_python(host, SPILLWAY_VERSION);
+  });
+}

@@ -1,0 +1,200 @@
+// Stands between the runtime and the package's `Instance`, which knows the user's code.
+#include "python/native/stages.hpp"
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <spillway/options.hpp>
+
+#include "runtime/data/tensor_body.hpp"
+
+namespace spillway::python {
+namespace {
+
+duration from_seconds(double seconds) {
+  if (std::isnan(seconds)) {
+    throw py::value_error("a time cannot be NaN");
+  }
+  constexpr double century = 3e9;
+  return duration(std::llround(1e9 * std::clamp(seconds, -century, century)));
+}
+
+class python_instance final : public detail::any_stage {
+ public:
+  explicit python_instance(py::object instance) : instance_(hold(std::move(instance))) {}
+
+  void start(context& ctx) override {
+    in_python([&] { instance_->attr("start")(py::cast(&ctx, py::return_value_policy::reference)); });
+  }
+  generator produce(context& /*ctx*/) override { return call("produce"); }
+  generator step(const batch& inputs, context& /*ctx*/) override { return call("step", inputs); }
+  generator on_timer(const std::string& name, context& /*ctx*/) override {
+    return call("on_timer", name);
+  }
+  generator finish(context& /*ctx*/) override { return call("finish"); }
+  task save(context& /*ctx*/) override {
+    return in_python([&] { return instance_->attr("save")().cast<task>(); });
+  }
+  void restore(const task& state, context& /*ctx*/) override { call("restore", state); }
+
+ private:
+  template <class... Arguments>
+  generator call(const char* name, const Arguments&... arguments) {
+    held_object rest = in_python([&] {
+      py::object result = instance_->attr(name)(arguments...);
+      return result.is_none() ? nullptr : hold(std::move(result));
+    });
+    return rest ? resume(std::move(rest)) : generator();
+  }
+
+  /// `rest` emits for itself, and yields the time to wait for or None.
+  static generator resume(held_object rest) {
+    for (;;) {
+      std::optional<duration> until;
+      const bool has_paused = in_python([&] {
+        const auto yielded = py::reinterpret_steal<py::object>(PyIter_Next(rest->ptr()));
+        if (PyErr_Occurred() != nullptr) {
+          throw py::error_already_set();
+        }
+        if (yielded && !yielded.is_none()) {
+          until = from_seconds(yielded.cast<double>());
+        }
+        return static_cast<bool>(yielded);
+      });
+      if (!has_paused) {
+        co_return;
+      }
+      if (until) {
+        const wait_until pause{*until};
+        co_yield pause;
+      } else {
+        const next_step pause;
+        co_yield pause;
+      }
+    }
+  }
+
+  held_object instance_;
+};
+
+py::object find_option(const options& with, const std::string& key, const std::string& type) {
+  if (type == "bool") {
+    return py::cast(with.find<bool>(key));
+  }
+  if (type == "int") {
+    return py::cast(with.find<std::int64_t>(key));
+  }
+  if (type == "float") {
+    return py::cast(with.find<double>(key));
+  }
+  if (type == "Path") {
+    return py::cast(with.find<std::filesystem::path>(key));
+  }
+  if (type == "str") {
+    const auto text = with.find<std::string>(key);
+    return text ? py::object(to_python(std::string_view(*text))) : py::none();
+  }
+  return to_python(with.find<json>(key).value_or(nullptr));
+}
+
+void bind_context(py::module_& module) {
+  // These wait for the node, so the worker's other threads go on meanwhile.
+  using unlocked = py::call_guard<py::gil_scoped_release>;
+  py::class_<context>(module, "Context")
+      .def("emit", py::overload_cast<std::string_view, task>(&context::emit))
+      .def("defer", &context::defer, unlocked())
+      .def("waker", &context::waker, unlocked())
+      .def("set_timer", [](context& ctx, double seconds,
+                           std::string_view name) { ctx.set_timer(from_seconds(seconds), name); })
+      .def("cancel_timer", &context::cancel_timer)
+      .def("key", [](const context& ctx) { return to_python(ctx.key()); })
+      .def("retire", &context::retire)
+      .def("is_restoring", &context::is_restoring)
+      .def("latest", &context::latest, unlocked())
+      .def("version", &context::version, unlocked())
+      .def("width", &context::width)
+      .def(
+          "parallel_for",
+          [](context& ctx, std::size_t count, const py::function& body) {
+            const py::gil_scoped_release others_may_run;
+            ctx.parallel_for(count, [&](std::size_t number) { in_python([&] { body(number); }); });
+          })
+      .def("gpu", [](const context& ctx) { return ctx.on_gpu() ? ctx.gpus().front().ordinal : -1; })
+      .def("stream",
+           [](const context& ctx) { return reinterpret_cast<std::uintptr_t>(ctx.stream()); })
+      .def("pace", &context::pace, unlocked())
+      .def(
+          "allocate",
+          [](context& ctx, int type, const std::vector<std::int64_t>& shape) {
+            const auto element = static_cast<dtype>(type);
+            return ctx.on_gpu() ? tensor(element, shape) : ctx.allocate(element, shape);
+          },
+          unlocked())
+      .def("replica", &context::replica)
+      .def("replicas", &context::replicas)
+      .def(
+          "all_reduce",
+          [](context& ctx, tensor values) {
+            ctx.all_reduce(values);
+            return values;
+          },
+          unlocked())
+      .def("all_gather", &context::all_gather, unlocked())
+      .def(
+          "broadcast",
+          [](context& ctx, tensor values, int root) {
+            ctx.broadcast(values, root);
+            return values;
+          },
+          unlocked())
+      .def("elapsed", [](const context& ctx) { return to_seconds(ctx.elapsed()); })
+      .def("node", &context::node)
+      .def("output_path", &context::output_path, unlocked());
+}
+
+}  // namespace
+
+python_stage stage_from(const py::object& recipe) {
+  const auto is = [](const py::object& of, const char* name) { return of.attr(name).cast<bool>(); };
+  const py::object traits = recipe.attr("traits");
+  const detail::stage_kind kind{
+      .traits = {.outputs = traits.attr("outputs").cast<std::vector<std::string>>(),
+                 .only_waits = is(traits, "only_waits"),
+                 .writes_files = is(traits, "writes_files"),
+                 .batch = traits.attr("batch").cast<std::size_t>(),
+                 .devices = traits.attr("devices").cast<std::vector<std::string>>(),
+                 .live = is(traits, "live")},
+      .is_source = is(recipe, "is_source"),
+      .is_stateful = is(recipe, "is_stateful"),
+      .takes_batches = is(recipe, "takes_batches"),
+      .takes_input = is(recipe, "takes_input"),
+      .has_timers = is(recipe, "has_timers"),
+      .may_emit_at_finish = is(recipe, "may_emit_at_finish"),
+      .may_remember = is(recipe, "may_remember")};
+  const held_object held = hold(recipe);
+  return {.type = {kind,
+                   [held](const options& with) {
+                     return in_python([&] {
+                       return std::make_unique<python_instance>(
+                           package_member("_instance", "Instance")(*held, with));
+                     });
+                   }},
+          .prepare_worker =
+              [held] { in_python([&] { package_member("_worker", "prepare")(*held); }); },
+          .steps_in_runs = is(recipe, "steps_in_runs")};
+}
+
+void bind_stages(py::module_& module) {
+  py::class_<options>(module, "Options").def("find", find_option).def("refuse", &options::refuse);
+  py::class_<completion>(module, "Completion")
+      .def("emit", py::overload_cast<std::string_view, task>(&completion::emit, py::const_))
+      .def("complete", py::overload_cast<>(&completion::complete, py::const_),
+           py::call_guard<py::gil_scoped_release>())
+      .def("fail", [](const completion& rest, const py::str& cause) { rest.fail(text_of(cause)); });
+  bind_context(module);
+}
+
+}  // namespace spillway::python

@@ -1,0 +1,19 @@
+"""Staged pipelines on cores and GPUs, with guaranteed shares and results that come exactly once."""
+
+from spillway import policies
+from spillway._context import Context, WaitUntil
+from spillway._failures import PipelineError, RunError
+from spillway._pipeline import Pipeline
+from spillway._task import Task
+from spillway._traits import traits
+
+__all__ = [
+    "Context",
+    "Pipeline",
+    "PipelineError",
+    "RunError",
+    "Task",
+    "WaitUntil",
+    "policies",
+    "traits",
+]

@@ -1,0 +1,124 @@
+"""A pipeline that a Python program describes."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypedDict, Unpack
+
+from spillway._failures import PipelineError
+from spillway._task import Task
+
+# Its name, its keys as in a pipeline file, and the file and line that added it.
+StageEntry = tuple[str, dict[str, Any], str, int]
+
+
+class StageKeys(TypedDict, total=False):
+    """The keys of a pipeline file. Two end in _, because Python has taken their names."""
+
+    from_: str | Sequence[str]
+    with_: Mapping[str, Any]
+    follows: str | Sequence[str]
+    share: float
+    deadline: str
+    batch: int | Mapping[str, int | str]
+    devices: str | Sequence[str]
+    memory: str
+    width: float
+    instances: int
+    replicas: int
+    nodes: int | Sequence[int]
+    gather: str
+    key: str
+    ordered: bool
+    concurrency: int
+    queue: int | str
+    when_full: str
+    isolation: str
+    timeout: str
+    retries: int
+    on_failure: str
+    cost: Mapping[str, Any]
+
+
+class RunSettings(TypedDict, total=False):
+    """The flags of `spillway run` that have these names."""
+
+    out: str | os.PathLike[str]
+    nodes: int
+    cores: int
+    memory: str
+    resume: bool
+
+
+class Pipeline:
+    """Stages and the edges between them. Mistakes are reported when it is run."""
+
+    __module__ = "spillway"
+
+    def __init__(
+        self,
+        name: str = "pipeline",
+        *,
+        policy: str | type | None = None,
+        policy_with: Mapping[str, Any] | None = None,
+        plugins: Sequence[str | os.PathLike[str]] = (),
+    ) -> None:
+        stated = {"policy": policy, "policy_with": policy_with, "plugins": plugins}
+        self._name = name
+        self._header = {key: value for key, value in stated.items() if value}
+        self._stages: list[StageEntry] = []
+
+    def add(self, name: str, uses: object, **keys: Unpack[StageKeys]) -> str:
+        """Adds a stage, and returns its name for `from_` and `follows`.
+
+        `uses` is a function, a class, an object, an iterable that feeds the pipeline, or the name
+        of a built-in stage or a plug-in's.
+        """
+        caller = sys._getframe(1)
+        file, line = caller.f_code.co_filename, caller.f_lineno
+        if not isinstance(name, str) or any(name == stage[0] for stage in self._stages):
+            raise PipelineError(f"{file}:{line}: give the stage a name of its own, not {name!r}")
+        table = {key.removesuffix("_"): value for key, value in keys.items()}
+        self._stages.append((name, {**table, "uses": uses}, file, line))
+        return name
+
+    def run(self, **settings: Unpack[RunSettings]) -> dict[str, Any]:
+        """Runs it to the end, and returns its report. Raises PipelineError or RunError."""
+        from spillway._driver import Driver
+
+        with Driver(self._name, self._header, self._stages, dict(settings)) as driver:
+            return driver.wait()
+
+    def results(
+        self,
+        stage: str | Iterable[str] | None = None,
+        *,
+        ordered: bool = False,
+        **settings: Unpack[RunSettings],
+    ) -> Iterator[Task]:
+        """Runs it, and gives each output of `stage` once. The default is the last that was added.
+
+        The run waits for them to be taken, and is stopped if the iterator is dropped.
+        """
+        from spillway._driver import Driver
+
+        if stage is None:
+            stage = [entry[0] for entry in self._stages[-1:]]
+        wanted = {"from": [stage] if isinstance(stage, str) else list(stage), "ordered": ordered}
+        with Driver(self._name, self._header, self._stages, dict(settings), wanted) as driver:
+            yield from driver.results()
+            driver.wait()
+
+    def main(self, arguments: Sequence[str] | None = None) -> NoReturn:
+        """Makes this script a command with the flags of `spillway run` and `launch`, and exits.
+
+        Every node is a fork of this process, so call it before starting threads or CUDA.
+        """
+        from spillway import _host
+
+        script = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+        if script[-1:] == sys.argv[:1] and os.path.isfile(sys.argv[0]):
+            script[-1] = os.path.abspath(sys.argv[0])
+        described = _host.describe_pipeline(self._name, self._header, self._stages)
+        arguments = sys.argv[1:] if arguments is None else arguments
+        sys.exit(_host.run_command(described, [sys.executable, *script], arguments))

@@ -1,0 +1,65 @@
+"""What a user's callable wants, by its parameters."""
+
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from spillway import _native
+
+Parameter = inspect.Parameter
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+
+
+class Signature:
+    """`bound` parameters come first and are given already, as `self` is."""
+
+    def __init__(self, function: Callable[..., Any], bound: int = 0) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())[bound:]
+        except ValueError:  # Some built-in functions have none.
+            parameters = [Parameter("task", Parameter.POSITIONAL_ONLY)]
+        self.takes_context = any(each.name == "ctx" for each in parameters)
+        self._parameters = [each for each in parameters if each.name != "ctx"]
+        self.first = next((each for each in self._parameters if each.kind in _POSITIONAL), None)
+        self._context_is_first = self.takes_context and parameters[0].name == "ctx"
+
+    @property
+    def takes_list(self) -> bool:
+        return self.first is not None and (
+            self.first.name == "tasks" or _type_name(self.first) in ("list", "List", "Sequence")
+        )
+
+    def read_options(self, options: _native.Options, *, after_input: bool) -> dict[str, Any]:
+        values = {}
+        for each in self._parameters:
+            if each.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD) or (
+                after_input and each is self.first
+            ):
+                continue
+            if (value := options.find(each.name, _type_name(each))) is not None:
+                values[each.name] = value
+            elif each.default is Parameter.empty:
+                options.refuse(each.name, "is required")
+        return values
+
+    def bind(
+        self, function: Callable[..., Any], ctx: object, options: dict[str, Any] | None = None
+    ) -> Callable[..., Any]:
+        """The result takes only the input, if there is one."""
+        keywords = dict(options or {})
+        if self._context_is_first:
+            return lambda *given: function(ctx, *given, **keywords)
+        if self.takes_context:
+            keywords["ctx"] = ctx
+        return (lambda *given: function(*given, **keywords)) if keywords else function
+
+
+def _type_name(parameter: Parameter) -> str:
+    """Such as "Path", for `pathlib.Path | None`. Empty for a choice of types."""
+    annotation = parameter.annotation
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    found = re.fullmatch(r"(?:Optional\[)?(?:\w+\.)*(\w+)(?:\[.*\])?\]?(?: \| None)?", text)
+    if annotation is Parameter.empty and isinstance(parameter.default, str):
+        return "str"
+    return found[1] if found else ""

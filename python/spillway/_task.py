@@ -1,0 +1,103 @@
+"""What flows between stages."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from spillway import _native
+
+Origin = tuple[str, int, str]
+
+
+class Task(MutableMapping[str, Any]):
+    """Named values: numbers, text, bytes, tensors, and lists and dicts of those.
+
+    A tensor that a task has brought is a view for reading. Assign a new one to change it.
+    """
+
+    __slots__ = ("_came_as", "_origin", "_values")
+    __module__ = "spillway"
+
+    def __init__(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        self._values: dict[str, Any] | None = {**(values or {}), **more}
+        self._origin: Origin | None = ("", 0, "")
+        self._came_as: _native.Task | None = None
+
+    @property
+    def id(self) -> str:
+        """Unique in a run: the source and position, then each stage and output since."""
+        return self._known_origin()[0]
+
+    @property
+    def index(self) -> int:
+        """The position at its source, from 0."""
+        return self._known_origin()[1]
+
+    @property
+    def sender(self) -> str:
+        """The stage that emitted it."""
+        return self._known_origin()[2]
+
+    def torch(self, name: str) -> Any:
+        """That value as a PyTorch tensor, without a copy, whoever sent it."""
+        import torch
+
+        value = self[name]
+        if self._came_as is None or not hasattr(value, "__array_interface__"):
+            return torch.as_tensor(value)
+        from spillway._tensors import array_as_torch
+
+        return array_as_torch(value)
+
+    def __getitem__(self, name: str) -> Any:
+        values = self._unpacked()
+        if name not in values:
+            raise KeyError(f"the task has no {name!r}, only {list(values)}")
+        return values[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._unpacked()[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._unpacked()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._unpacked())
+
+    def __len__(self) -> int:
+        return len(self._unpacked())
+
+    def __repr__(self) -> str:
+        return f"Task({self._unpacked()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _with_origin, (dict(self._unpacked()), self._known_origin())
+
+    def _unpacked(self) -> dict[str, Any]:
+        if self._values is None:
+            # Only a worker has the runtime loaded.
+            from spillway._packing import unpack
+
+            assert self._came_as is not None
+            self._values = unpack(self._came_as)
+        return self._values
+
+    def _known_origin(self) -> Origin:
+        if self._origin is None:
+            assert self._came_as is not None
+            self._origin = self._came_as.origin()
+        return self._origin
+
+
+def received(native: "_native.Task") -> Task:
+    """Nothing is converted until it is asked for."""
+    task = Task.__new__(Task)
+    task._came_as = native
+    task._values = task._origin = None
+    return task
+
+
+def _with_origin(values: dict[str, Any], origin: Origin) -> Task:
+    task = Task(values)
+    task._origin = origin
+    return task

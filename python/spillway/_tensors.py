@@ -1,0 +1,102 @@
+"""NumPy arrays and PyTorch tensors, to and from the runtime's own."""
+
+import sys
+from typing import Any
+
+from spillway._native import Tensor
+
+# In the order of the runtime's numbers for them.
+TYPES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+_NUMBERS = {name: number for number, name in enumerate(TYPES)}
+
+
+def is_tensor(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__")
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def type_number(dtype: object) -> int:
+    name = str(dtype).removeprefix("torch.")
+    if name not in _NUMBERS:
+        raise TypeError(f"its elements are of type {name}, and a tensor holds {', '.join(TYPES)}")
+    return _NUMBERS[name]
+
+
+def to_native(value: Any) -> Tensor:
+    """What already lies in the runtime's memory is not copied."""
+    if is_torch(value):
+        return _from_torch(value)
+    import numpy
+
+    if isinstance(value, numpy.ma.MaskedArray):
+        raise TypeError("it is a masked array, so send its data and its mask apart")
+    array = value if isinstance(value, numpy.ndarray) else numpy.from_dlpack(value)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    number = type_number(array.dtype)
+    if not array.flags.aligned or any(stride % array.itemsize for stride in array.strides):
+        array = array.copy()
+    return Tensor.from_buffer(array, number, _home_of_array(array))
+
+
+def _home_of_array(array: Any) -> Tensor | None:
+    base = array
+    while (further := getattr(base, "base", None)) is not None:
+        base = further
+    home = base.obj if isinstance(base, memoryview) else None
+    return home if isinstance(home, Tensor) else None
+
+
+def _from_torch(value: Any) -> Tensor:
+    import torch
+
+    type_number(value.dtype)
+    if value.layout != torch.strided or value.is_nested or value.is_meta:
+        raise TypeError("it is not a dense tensor with elements of its own")
+    home, address = getattr(value if value._base is None else value._base, "_home", (None, 0))
+    # PyTorch has no read-only tensors, and the node does not see what is written to an input.
+    is_as_it_came = not value.is_inference() and value._version == 0
+    if home is not None and (
+        value.untyped_storage().data_ptr() != address or not (home.is_writable or is_as_it_came)
+    ):
+        home = None
+    on_host = value.detach().cpu()
+    if on_host.is_neg():
+        on_host, home = on_host.resolve_neg(), None
+    return Tensor.from_capsule(torch.utils.dlpack.to_dlpack(on_host), home)
+
+
+class _Home(tuple[Tensor | None, int]):
+    """Where a PyTorch tensor's elements lie. A copy of that tensor has elements of its own."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ((None, 0),)
+
+
+def as_torch(native: Tensor) -> Any:
+    import torch
+
+    value = torch.utils.dlpack.from_dlpack(native.to_capsule())
+    value._home = _Home((native, value.untyped_storage().data_ptr()))
+    return value
+
+
+def as_array(native: Tensor) -> Any:
+    """A NumPy array, or a PyTorch tensor for the one type that NumPy lacks."""
+    if TYPES[native.type] == "bfloat16":
+        return as_torch(native)
+    import numpy
+
+    elements = memoryview(native)
+    return numpy.asarray(elements if native.is_writable else elements.toreadonly())
+
+
+def array_as_torch(array: Any) -> Any:
+    return as_torch(to_native(array.copy() if min(array.strides, default=0) < 0 else array))

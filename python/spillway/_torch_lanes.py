@@ -1,0 +1,114 @@
+"""Keeps a stage's libraries inside what each step has been given, and joins replicas' PyTorch."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from spillway import _native, _worker
+from spillway._worker_context import WorkerContext
+
+Lane = Callable[[], AbstractContextManager[None]]
+
+
+def lane_for(ctx: WorkerContext, keys: Mapping[str, Any]) -> Lane | None:
+    """What to enter around each call of the user's code, if anything."""
+    on_gpu = ctx.device != "cpu"
+    has_torch = (on_gpu or "replicas" in keys) and importlib.util.find_spec("torch") is not None
+    parts: list[Lane] = []
+    if on_gpu and has_torch:
+        parts.append(_gpu_lane(ctx, keys.get("memory")))
+    if not on_gpu and keys.get("width", 1) > 1:
+        parts.append(_on_every_core)
+    if "replicas" in keys and has_torch:
+        _join_replicas(ctx)
+        parts.append(_after_the_true_cause)
+
+    @contextlib.contextmanager
+    def lane() -> Iterator[None]:
+        with contextlib.ExitStack() as entered:
+            for part in parts:
+                entered.enter_context(part())
+            yield
+
+    return lane if parts else None
+
+
+def _gpu_lane(ctx: WorkerContext, quota_bytes: int | None) -> Lane:
+    import torch
+
+    device = torch.device(ctx.device)
+    if quota_bytes is not None:
+        whole = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, quota_bytes / whole), device)
+
+    @contextlib.contextmanager
+    def on_stream() -> Iterator[None]:
+        torch.cuda.set_device(device)
+        with torch.cuda.stream(torch.cuda.ExternalStream(ctx.stream, device)):
+            yield
+
+    return on_stream
+
+
+@contextlib.contextmanager
+def _on_every_core() -> Iterator[None]:
+    """A library's threads inherit their cores, and must reach those that are kept for the step."""
+    os.sched_setaffinity(0, _worker.node_cores)
+    yield
+
+
+def _join_replicas(ctx: WorkerContext) -> None:
+    import numpy
+    import torch
+    from torch import distributed
+
+    host = _native.address_of(os.environ["GLOO_SOCKET_IFNAME"].split(",")[0])
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, 0)) if ctx.replica == 0 else None
+    own = [host, listener.getsockname()[1] if listener else 0, socket.gethostname()]
+    text = numpy.frombuffer(json.dumps(own).encode().ljust(512), numpy.uint8)
+    places = [json.loads(bytes(each)) for each in ctx.all_gather(text)]
+    neighbours = [replica for replica, place in enumerate(places) if place[2] == own[2]]
+    first_host, port, _ = places[0]
+    gpu = ctx.native.gpu()
+    os.environ.update(
+        MASTER_ADDR=first_host,
+        MASTER_PORT=str(port),
+        RANK=str(ctx.replica),
+        WORLD_SIZE=str(ctx.replicas),
+        LOCAL_RANK=str(gpu if gpu >= 0 else neighbours.index(ctx.replica)),
+        LOCAL_WORLD_SIZE=str(len(neighbours)),
+    )
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "=lo")
+    store = distributed.TCPStore(
+        first_host,
+        port,
+        ctx.replicas,
+        is_master=listener is not None,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+    distributed.init_process_group(
+        "nccl" if gpu >= 0 else "gloo",
+        store=store,
+        rank=ctx.replica,
+        world_size=ctx.replicas,
+        device_id=torch.device(ctx.device) if gpu >= 0 else None,
+    )
+
+
+@contextlib.contextmanager
+def _after_the_true_cause() -> Iterator[None]:
+    """A collective fails as soon as a peer dies, which the runtime can mend if it hears first."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, sys.modules["torch.distributed"].DistError) or "gloo" in str(error):
+            time.sleep(3)
+        raise

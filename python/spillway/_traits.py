@@ -1,0 +1,57 @@
+"""What a stage says of itself."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+Stage = TypeVar("Stage")
+
+
+@dataclass(frozen=True)
+class Traits:
+    outputs: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ("cpu",)
+    saves: tuple[str, ...] = ()
+    batch: int = 1
+    only_waits: bool = False
+    writes_files: bool = False
+    live: bool = False
+
+
+def traits(
+    *,
+    outputs: Sequence[str] = (),
+    devices: Sequence[str] = ("cpu",),
+    saves: Sequence[str] = (),
+    batch: int = 1,
+    only_waits: bool = False,
+    writes_files: bool = False,
+    live: bool = False,
+) -> Callable[[Stage], Stage]:
+    """Decorates a stage's function or class.
+
+    outputs: beside the main one, for `ctx.emit` and for other stages to name as "stage.output".
+    devices: the kinds that it can run on, "gpu", "cpu" or both.
+    saves: the attributes that are its state: modules, optimizers, tensors or plain values.
+    batch: what applies where the pipeline states none.
+    only_waits: it waits rather than computes, so it has one instance and takes no core.
+    writes_files: it writes into the run folder, so it runs on rank 0.
+    live: a source that cannot give its tasks again.
+    """
+    stated = Traits(
+        _names(outputs), _names(devices), _names(saves), batch, only_waits, writes_files, live
+    )
+
+    def mark(stage: Stage) -> Stage:
+        stage.__spillway_traits__ = stated  # type: ignore[attr-defined]
+        return stage
+
+    return mark
+
+
+def traits_of(stage: object) -> Traits:
+    return getattr(stage, "__spillway_traits__", Traits())
+
+
+def _names(given: Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

@@ -1,0 +1,156 @@
+"""The `Context` of an instance in a worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from spillway import _native
+from spillway._packing import pack
+from spillway._task import Task, received
+from spillway._tensors import as_array, as_torch, is_torch, to_native, type_number
+
+
+@dataclass
+class AsyncCall:
+    """What a coroutine has of its step, since only a lane's thread can talk to the node."""
+
+    parent: _native.Task | None
+    leaders: dict[str, tuple[int, Task]]
+    outputs: list[tuple[str, _native.Task]] = field(default_factory=list)
+
+
+async_call: ContextVar[AsyncCall | None] = ContextVar("async_call", default=None)
+
+
+class WorkerContext:
+    _run_folder: ClassVar[Path | None] = None
+
+    def __init__(self, native: _native.Context, follows: Sequence[str]) -> None:
+        self.native = native
+        self._follows = follows
+        self._latest: dict[str, tuple[int, Task]] = {}
+
+    def emit(self, value: object, output: str = "") -> None:
+        self.emit_from(None, value, output)
+
+    def emit_from(self, parent: _native.Task | None, value: object, output: str = "") -> None:
+        call = async_call.get()
+        if isinstance(value, Task) and value._came_as is not None:
+            task = value._came_as if value._values is None else pack(value._values, value._came_as)
+        else:
+            values = value if isinstance(value, Mapping) else {"value": value}
+            task = pack(values, parent or (call.parent if call else None), inherits=True)
+        if call is None:
+            self.native.emit(output, task)
+        else:
+            call.outputs.append((output, task))
+
+    def begin_async(self, parent: _native.Task | None, *, has_leaders: bool) -> AsyncCall:
+        self.run_folder()
+        leaders = {name: self._followed(name) for name in self._follows if has_leaders}
+        if len(leaders) == 1:
+            leaders[""] = leaders[self._follows[0]]
+        return AsyncCall(parent, leaders)
+
+    def _followed(self, leader: str) -> tuple[int, Task]:
+        if (call := async_call.get()) and leader in call.leaders:
+            return call.leaders[leader]
+        version = self.native.version(leader)
+        if leader not in self._latest or self._latest[leader][0] != version:
+            self._latest[leader] = version, received(self.native.latest(leader))
+        return self._latest[leader]
+
+    def latest(self, leader: str = "") -> Task:
+        return self._followed(leader)[1]
+
+    def version(self, leader: str = "") -> int:
+        return self._followed(leader)[0]
+
+    def set_timer(self, seconds: float, name: str = "") -> None:
+        self.native.set_timer(seconds, name)
+
+    def cancel_timer(self, name: str = "") -> None:
+        self.native.cancel_timer(name)
+
+    def waker(self) -> Callable[[], None]:
+        return self.native.waker()
+
+    @property
+    def key(self) -> Any:
+        return self.native.key()
+
+    def retire(self) -> None:
+        self.native.retire()
+
+    @property
+    def is_restoring(self) -> bool:
+        return self.native.is_restoring()
+
+    @property
+    def width(self) -> int:
+        return self.native.width()
+
+    def parallel_for(self, count: int, body: Callable[[int], object]) -> None:
+        self.native.parallel_for(count, body)
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.native.gpu() < 0 else f"cuda:{self.native.gpu()}"
+
+    @property
+    def stream(self) -> int:
+        return self.native.stream()
+
+    def pace(self) -> None:
+        self.native.pace()
+
+    def empty(self, shape: Sequence[int], dtype: Any = "float32") -> Any:
+        for_torch = type(dtype).__module__ == "torch"
+        if not for_torch:
+            import numpy
+
+            dtype = numpy.dtype(dtype)
+        tensor = self.native.allocate(type_number(dtype), list(shape))
+        tensor.is_writable = True
+        return as_torch(tensor) if for_torch else as_array(tensor)
+
+    @property
+    def replica(self) -> int:
+        return self.native.replica()
+
+    @property
+    def replicas(self) -> int:
+        return self.native.replicas()
+
+    def all_reduce(self, values: Any) -> Any:
+        return _like(values, self.native.all_reduce(to_native(values)))
+
+    def all_gather(self, part: Any) -> Any:
+        return _like(part, self.native.all_gather(to_native(part)))
+
+    def broadcast(self, values: Any, root: int = 0) -> Any:
+        return _like(values, self.native.broadcast(to_native(values), root))
+
+    @property
+    def elapsed(self) -> float:
+        return self.native.elapsed()
+
+    @property
+    def node(self) -> int:
+        return self.native.node()
+
+    def run_folder(self) -> Path:
+        if WorkerContext._run_folder is None:
+            WorkerContext._run_folder = self.native.output_path(".")
+        return WorkerContext._run_folder
+
+    def output_path(self, relative: str | Path) -> Path:
+        path = self.run_folder() / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+
+def _like(given: Any, result: _native.Tensor) -> Any:
+    return as_torch(result).to(given.device) if is_torch(given) else as_array(result)

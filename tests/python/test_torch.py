@@ -1,0 +1,126 @@
+"""PyTorch's tensors, modules and distributed training."""
+
+import os
+import signal
+
+import pytest
+from conftest import eventually
+
+import spillway
+
+torch = pytest.importorskip("torch")
+two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+
+
+def test_tensors_and_state_dicts_arrive_as_they_were_sent():
+    def sent():
+        grid = torch.arange(1 << 16).reshape(256, 256)
+        return {
+            "strided": grid.T[::2],
+            "half": grid.to(torch.bfloat16),
+            "flags": grid[:2] > 5,
+            "scalar": torch.tensor(2.5, requires_grad=True) * 2,
+            "empty": torch.zeros(3, 0, 5),
+        }
+
+    @spillway.traits(outputs="weights")
+    def lead(task, ctx):
+        torch.manual_seed(1)
+        ctx.emit({"model": torch.nn.Linear(300, 300).state_dict()}, "weights")
+
+    def change(task):
+        task["strided"] += 1
+        task["from_numpy"] = task.torch("array") * 2
+        return task
+
+    def follow(task, ctx):
+        model = torch.nn.Linear(300, 300)
+        model.load_state_dict(ctx.latest()["model"])
+        return {**task, "weight": model.weight, "threads": torch.get_num_threads()}
+
+    pipeline = spillway.Pipeline()
+    pipeline.add("source", lambda: [{**sent(), "array": torch.ones(3).numpy()}])
+    pipeline.add("lead", lead, from_="source")
+    pipeline.add("change", change, from_="source", nodes=0)
+    pipeline.add("follow", follow, from_="change", follows="lead.weights", nodes=1)
+    pipeline.add("bystander", lambda task: dict(task), from_="source", nodes=0)
+    results = {task.sender: task for task in pipeline.results(["follow", "bystander"], nodes=2)}
+    for name, value in sent().items():
+        torch.testing.assert_close(results["bystander"][name], value)
+        torch.testing.assert_close(results["follow"][name], value + 1 if name == "strided" else value)
+    torch.manual_seed(1)
+    torch.testing.assert_close(results["follow"]["weight"], torch.nn.Linear(300, 300).weight)
+    assert results["follow"]["from_numpy"].tolist() == [2, 2, 2]
+    assert results["follow"]["threads"] == 1
+
+
+TRAINER = """
+    import torch, spillway
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor
+    from torch.nn.parallel import DistributedDataParallel
+
+    @spillway.traits(saves=["model", "optimizer"])
+    class Train:
+        def __init__(self, how: str):
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            wrap = {"ddp": DistributedDataParallel, "fsdp": fully_shard, "plain": lambda m: m}[how]
+            self.model = wrap(model)
+            self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+
+        def learn(self, indexes):
+            x = torch.tensor([[n % 3, n % 5, n % 7, 1] for n in indexes], dtype=torch.float32)
+            self.optimizer.zero_grad()
+            (self.model(x)[:, 0] - x[:, 0] * x[:, 1]).square().mean().backward()
+            self.optimizer.step()
+
+        def step(self, tasks):
+            self.learn([task.index for task in tasks])
+
+        def weights(self):
+            whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in self.model.parameters()]
+            return torch.cat([p.flatten() for p in whole]).tolist()
+
+        def finish(self, ctx):
+            return {"weights": self.weights(), "node": ctx.node}
+"""
+
+
+def trained_alone(project, count):
+    namespace = {}
+    exec((project.folder / "stages.py").read_text(), namespace)
+    alone = namespace["Train"]("plain")
+    for first in range(0, count, 4):
+        alone.learn(range(first, first + 4))
+    return pytest.approx(alone.weights(), abs=1e-3)
+
+
+@two_cores
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_training_on_two_nodes_resumes_and_matches_one_process(project, how):
+    keys = f"replicas = 2, batch = 2, with.how = '{how}'"
+    project.write(TRAINER, f"Train {keys}", source="count = 400, rate = 100")
+    with project.start("--nodes=2") as first:
+        eventually(lambda: project.committed() > 20 or first.poll())
+        assert first.poll() is None, first.stdout.read()
+        first.kill()
+    eventually(lambda: not project.processes())
+    project.run("--nodes=2", "--resume")
+    assert 0 < project.report()["stages"]["Train"]["completed"] < 400
+    assert {row["node"] for row in project.rows()} == {0, 1}
+    assert [row["weights"] for row in project.rows()] == [trained_alone(project, 400)] * 2
+
+
+@two_cores
+def test_ddp_survives_a_killed_replica(project):
+    module = TRAINER + (
+        "\n        def start(self, ctx):"
+        "\n            ctx.output_path(f'replica{ctx.replica}').write_text(str(__import__('os').getpid()))"
+    )
+    project.write(module, "Train replicas = 2, batch = 2, with.how = 'ddp'", source="count = 2000")
+    run = project.start("--nodes=2")
+    eventually(lambda: project.committed() > 0)
+    os.kill(int((project.out / "replica1").read_text()), signal.SIGKILL)
+    assert "starting again from the last commit" in project.finish(run)
+    assert [row["weights"] for row in project.rows()] == [trained_alone(project, 2000)] * 2
