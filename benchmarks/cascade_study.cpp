@@ -19,6 +19,8 @@ constexpr double study_gpus = study_nodes * node_gpus;
 constexpr double host_watts = 800;
 /// A service's p99 may be this many times what it would be if no request waited.
 constexpr double allowed_slowdown = 1.1;
+/// A p99 up to this many times another counts as the same.
+constexpr double same_p99 = 1.02;
 /// The p99 of a training job's time in the queue.
 constexpr double allowed_wait_seconds = 3600;
 
@@ -52,11 +54,14 @@ double furthest(double good, double bad, const std::function<bool(double)>& hold
   return good;
 }
 
-/// Services in their silos. The last two are means over the hour, in GPUs.
-struct serving_silos {
-  double gpus = 0;
+/// The GPUs of one copy of the services.
+struct service_gpus {
+  /// What it needs for its p99, in a silo and as a guarantee under cascade.
+  double in_silo = 0;
+  double guaranteed = 0;
+  /// Means over the hour: those that serve, and those that training does not get.
   double serving = 0;
-  double lent = 0;
+  double not_lent = 0;
 };
 
 int gpus_for_p99(const job_list& requests) {
@@ -82,31 +87,39 @@ std::string lognormal_like(const job_list& requests) {
                      std::sqrt(mean_square / (mean * mean) - 1));
 }
 
-/// Sizes one service's silo, and then takes every step of its hour, alone and lending to training.
-void add_service(const std::string& name, serving_silos& silos, figures& found) {
+/// Takes every step of one service's hour, in its silo and then lending to training.
+void add_service(const std::string& name, service_gpus& total, figures& found) {
   const std::string trace = fmt::format("azure-llm-2023/AzureLLMInferenceTrace_{}.csv", name);
   const job_list requests = published_trace(trace);
-  const int gpus = gpus_for_p99(requests);
-  const test::scratch_folder folder;
-  const words line = setting(
-      {"clients.with.trace=" + test::shared_path("data/" + trace).string(),
-       "infer.cost=" + lognormal_like(requests)},
-      {test::spillway_program(), "sim", pipeline_file("lent-service"), "--json", "--cluster",
-       folder.write("silo.toml", fmt::format("[[nodes]]\ngpus = {}\npartitions = 1", gpus))});
-  const json alone = json::parse(measured_command(setting({"data.with.count=0"}, line)).result().out);
-  const json lending = json::parse(measured_command(line).result().out);
+  const auto hour_on = [&](int gpus, words keys) {
+    const test::scratch_folder folder;
+    keys.insert(keys.end(), {"clients.with.trace=" + test::shared_path("data/" + trace).string(),
+                             "infer.cost=" + lognormal_like(requests)});
+    const auto cluster =
+        folder.write("cluster.toml", fmt::format("[[nodes]]\ngpus = {}\npartitions = 1", gpus));
+    measured_command run(setting(keys, {test::spillway_program(), "sim", "--json", "--cluster",
+                                        cluster, pipeline_file("lent-service")}));
+    return json::parse(run.result().out);
+  };
+  const int in_silo = gpus_for_p99(requests);
+  const double p99 = latency_ms(hour_on(in_silo, {"data.with.count=0"}), "infer", "p99");
+  int guaranteed = in_silo;
+  json lending = hour_on(guaranteed, {});
+  while (latency_ms(lending, "infer", "p99") > same_p99 * p99) {
+    lending = hour_on(++guaranteed, {});
+  }
   const auto mean_gpus = [&](const char* stage) {
     return number(lending["stages"][stage]["busy_seconds"]) / number(lending["seconds"]);
   };
-  const double p99 = latency_ms(alone, "infer", "p99");
   found.insert(found.end(),
-               {{name + ": GPUs of its silo", static_cast<double>(gpus)},
-                {name + ": percent of those that serve", 100 * mean_gpus("infer") / gpus},
-                {name + ": percent that cascade lends to training", 100 * mean_gpus("train") / gpus},
-                {name + ": p99 in the silo, in ms", p99},
-                at_most(name + ": p99 under cascade, over that",
-                        latency_ms(lending, "infer", "p99") / p99, 1.05)});
-  silos = {silos.gpus + gpus, silos.serving + mean_gpus("infer"), silos.lent + mean_gpus("train")};
+               {{name + ": GPUs of its silo", static_cast<double>(in_silo)},
+                {name + ": p99 there, in ms", p99},
+                {name + ": GPUs guaranteed under cascade", static_cast<double>(guaranteed)},
+                {name + ": p99 then, in ms", latency_ms(lending, "infer", "p99")},
+                {name + ": mean GPUs that serve", mean_gpus("infer")},
+                {name + ": mean GPUs that training borrows", mean_gpus("train")}});
+  total = {total.in_silo + in_silo, total.guaranteed + guaranteed,
+           total.serving + mean_gpus("infer"), total.not_lent + guaranteed - mean_gpus("train")};
 }
 
 /// Philly's jobs, each submitted `scale` times on average, where GPUs give them `speed` of their time.
@@ -125,9 +138,8 @@ bool waits_little(const json& jobs) {
 }
 
 /// The silos give so many of the nodes to serving, and the rest to training.
-figures compare_with_silos(const job_list& philly, const serving_silos& silos, int serving_nodes) {
-  const double reserved = serving_nodes * node_gpus;
-  const double not_lent = reserved * (1 - silos.lent / silos.gpus);
+figures compare_with_silos(const job_list& philly, const service_gpus& each_copy, int serving_nodes) {
+ const double copies = serving_nodes * node_gpus / each_copy.in_silo;
   const int training_nodes = study_nodes - serving_nodes;
   const double span = to_seconds(philly.back().seen.submitted);
   double philly_gpus = 0;
@@ -138,14 +150,15 @@ figures compare_with_silos(const job_list& philly, const serving_silos& silos, i
   const double scale = furthest(full / 3, 1.2 * full, [&](double tried) {
     return waits_little(train(philly, tried, training_nodes));
   });
-  const double busy = scale * philly_gpus + reserved * silos.serving / silos.gpus;
+  const double busy = scale * philly_gpus + copies * each_copy.serving;
 
-  // Serving keeps every GPU of its silos as a guarantee, so those must still fit.
+  // Training has every GPU, for the part of the time that serving leaves.
   const auto cascade = [&](double times, double nodes) {
     return train(philly, times * scale, static_cast<int>(nodes),
-                 1 - times * not_lent / (std::floor(nodes) * node_gpus));
+                 1 - times * copies * each_copy.not_lent / (std::floor(nodes) * node_gpus));
   };
-  const double most = std::min(1.2 * study_gpus / busy, study_gpus / reserved);
+  // The guarantees must still fit.
+ const double most = study_gpus / std::max(busy / 1.2, copies * each_copy.guaranteed);
   const double times =
       furthest(1, most, [&](double tried) { return waits_little(cascade(tried, study_nodes)); });
   const double nodes = std::floor(furthest(study_nodes, study_nodes / most, [&](double tried) {
@@ -161,7 +174,7 @@ figures compare_with_silos(const job_list& philly, const serving_silos& silos, i
     return number(jobs["completion_seconds"]["mean"]);
   };
   const std::string split = fmt::format("{} nodes serve: ", serving_nodes);
-  return {{split + "copies of the services", reserved / silos.gpus},
+  return {{split + "copies of the services", copies},
           {split + "copies of Philly", scale},
           {split + "percent of the silos in use", 100 * busy / study_gpus},
           {split + "throughput over the silos'", times},
@@ -176,11 +189,11 @@ figures compare_with_silos(const job_list& philly, const serving_silos& silos, i
 figures cascade_study(const settings& /*chosen*/) {
   const job_list philly = published_trace("philly/trace_job_Philly_SLO.csv");
   figures found;
-  serving_silos silos;
-  add_service("code", silos, found);
-  add_service("conv", silos, found);
+  service_gpus each_copy;
+ add_service("code", each_copy, found);
+ add_service("conv", each_copy, found);
   for (const int serving_nodes : {250, 500, 750}) {
-    std::ranges::move(compare_with_silos(philly, silos, serving_nodes), std::back_inserter(found));
+    std::ranges::move(compare_with_silos(philly, each_copy, serving_nodes), std::back_inserter(found));
   }
   return found;
 }

@@ -31,15 +31,26 @@ std::filesystem::path shared_file(const std::string& name) {
   return file;
 }
 
+/// `kind` is for the figures' names, and `keys` change the pipeline.
+figures speed_with(const std::string& kind, const words& keys) {
+  words line = setting(keys, {pipeline_file("simulated"), "--cores", "2"});
+  const double alone = simulated_run(line).steps_per_second();
+  line.insert(line.end(), {"--nodes", "1000"});
+  simulated_run large(line);
+  return {{kind + " a second on one node", alone, 1e6},
+          {kind + " a second on 1,000 nodes", large.steps_per_second(), 250e3},
+          at_most("MiB for those", large.peak_mebibytes(), 2048)};
+}
+
+// Brief steps share a scheduling decision, as they do live. Long ones take one each.
 figures simulator_speed(const settings& /*chosen*/) {
-  const double alone =
-      simulated_run({pipeline_file("simulated"), "--cores", "2"}).steps_per_second();
-  simulated_run large({pipeline_file("simulated"), "--cores", "2", "--nodes", "1000"});
-  const double rate = large.steps_per_second();
-  return {{"steps a second on one node", alone, 1e6},
-          {"steps a second on 1,000 nodes", rate, 250e3},
-          {"that over one node's", rate / alone, 0.25},
-          at_most("MiB for 1,000 nodes", large.peak_mebibytes(), 2048)};
+  figures found = speed_with("long steps", {});
+  std::ranges::move(
+      speed_with("brief steps",
+                 {"input.with.count=1_500_000", "first.cost.mean=40us", "second.with.ms=0.02",
+                  "third.with.ms=0.02", "fourth.with.ms=0.02"}),
+      std::back_inserter(found));
+  return found;
 }
 
 figures packing(const settings& /*chosen*/) {

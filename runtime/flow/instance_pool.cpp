@@ -63,6 +63,12 @@ bool instance_pool::all_finished() const {
                              [](const instance& each) { return each.at == phase::finished; });
 }
 
+void instance_pool::hear(actor_notice notice) {
+  may_go_on_ = true;
+  actor_cell& cell = *instances_[notice.to.instance].cell;
+  cell.hear(std::move(notice));
+}
+
 void instance_pool::mark_changed() {
   for (instance& each : instances_) {
     each.changed = true;
@@ -88,8 +94,9 @@ void instance_pool::end(const stint& work, duration cost) {
     return;
   }
   const std::optional<run_time> resume_at = used.cell->standing.resume_at;
+  may_go_on_ = may_go_on_ || resume_at;
   if (!resume_at) {
-    used.in_hand.reset();
+ used.in_hand.reset();
   }
   used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
   batch_limit_ = work.outcome.batch_limit;

@@ -64,6 +64,8 @@ class instance_pool {
   [[nodiscard]] std::size_t starting() const;
   /// Some instance sleeps, or has deferred tasks.
   [[nodiscard]] bool awaits_outside() const;
+  /// False until an instance has been suspended or has had a notice. Most never are.
+  [[nodiscard]] bool may_go_on() const { return may_go_on_; }
   /// One that was never started counts, unless the stage is sure to start here.
   [[nodiscard]] bool all_finished() const;
 
@@ -76,6 +78,7 @@ class instance_pool {
   /// As the last stint's outcome gave it.
   [[nodiscard]] std::optional<std::size_t> batch_limit() const { return batch_limit_; }
 
+  void hear(actor_notice notice);
   /// Every instance is to be saved again.
   void mark_changed();
   /// A `start` is for the instance numbered `size()`.
@@ -87,6 +90,7 @@ class instance_pool {
   std::size_t capacity_ = 0;
   bool overflow_ = false;
   bool keyed_ = false;
+  bool may_go_on_ = false;
   std::vector<instance> instances_;
   duration start_cost_{};
   duration step_cost_{};

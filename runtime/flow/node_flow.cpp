@@ -16,6 +16,7 @@ node_flow::node_flow(const plan& planned, int rank, const restore_point* restore
       live_(planned.stages.size()),
       links_(planned, rank, live_),
       unfinished_(planned.stages.size()) {
+  stages_.reserve(planned.stages.size());
   for (stage_id id = 0; id < planned.stages.size(); ++id) {
     const planned_stage& described = planned.stages[id];
     const stage_flow& stage = stages_.emplace_back(planned, id, rank, restored);

@@ -237,7 +237,7 @@ class node_flow {
   /// Of the event in hand.
   run_time now_{};
   run_time alarm_ = never;
-  std::deque<stage_flow> stages_;
+  std::vector<stage_flow> stages_;
   std::deque<part_flow> parts_;
   /// Both by `planned_stage::part`.
   std::vector<std::size_t> part_numbers_;

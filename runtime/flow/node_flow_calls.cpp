@@ -32,6 +32,12 @@ bool copy_pays(const stage_flow& stage, const instance_pool& pool, run_time now)
   return pool.start_cost() > 0ns && pool.start_cost() <= std::max(past + foreseen, quick_start);
 }
 
+// The commonest answer, from the fewest cache lines.
+bool is_plainly_idle(const stage_flow& stage, const instance_pool& pool) {
+  return !stage.drained && stage.ready() == 0 && !pool.may_go_on() && !stage.planned.key &&
+         !stage.planned.kind.has_timers;
+}
+
 // No older task is left to pass while it saves, so the newer ones may hold their producers up.
 bool is_swamped(const stage_flow& stage) {
   return stage.saving && stage.would_fill_queue(stage.held_back.size());
@@ -81,7 +87,7 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
   if (stage.hands) {
     return next_for_replica(id, device, now);
   }
-  if (blocked_by(id) || missing_leader(stage) != nullptr) {
+  if (is_plainly_idle(stage, pool) || blocked_by(id) || missing_leader(stage) != nullptr) {
     return std::nullopt;
   }
   if (stage.planned.key) {
@@ -89,7 +95,7 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
     const auto free = since ? pool.idle(1) : std::nullopt;
     return free ? std::optional(next_call{call::step, device, *free, *since}) : std::nullopt;
   }
-  const auto going_on = next_to_go_on(stage, device, now);
+  const auto going_on = pool.may_go_on() ? next_to_go_on(stage, device, now) : std::nullopt;
   if (is_ranked(stage, device) && !(going_on && going_on->call == call::collect)) {
     if (const auto first = next_by_rank(id, device, now)) {
       return first;

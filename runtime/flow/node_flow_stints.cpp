@@ -371,7 +371,7 @@ void node_flow::hear(actor_notice notice, run_time now) {
   if (stage.planned.key) {
     stage.tables[to.device].hear(std::move(notice), now);
   } else {
-    stage.instances[to.device][to.instance].cell->hear(std::move(notice));
+    stage.instances[to.device].hear(std::move(notice));
   }
 }
 

@@ -23,6 +23,7 @@ namespace spillway {
 ///     held_back -> queue -> order -> groups -> line, or a key's table or outbox -> a step
 struct stage_flow {
   stage_flow(const plan& whole, stage_id id, int rank, const restore_point* restored);
+  stage_flow(stage_flow&&) = default;
 
   /// The instances on the kind of device that it prefers: how many could run, how many do, and
   /// what a task costs there.

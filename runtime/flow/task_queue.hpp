@@ -59,7 +59,7 @@ class task_queue {
   /// What is admitted and waiting.
   [[nodiscard]] queue_size size() const { return admitted_; }
   [[nodiscard]] queue_size room() const;
-  [[nodiscard]] bool is_full() const { return room().tasks == 0; }
+  [[nodiscard]] bool is_full() const { return taken_up().reaches(limit_) || held() > 0; }
   /// Nothing is waiting or held, or could be put back.
   [[nodiscard]] bool is_exhausted() const { return entries_.empty() && reserved_.tasks == 0; }
   [[nodiscard]] const parcel& front() const { return entries_.front().content; }

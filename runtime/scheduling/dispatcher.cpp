@@ -50,7 +50,8 @@ dispatcher::dispatcher(const plan& planned, int rank, node_flow& flow)
     }
   }
   first_replica_lane_ = 2 * partitions_.size() + waiting_stages_.size();
-  lanes_.resize(first_replica_lane_ + replicas);
+  has_replicas_ = replicas > 0;
+  lanes_ = std::vector<lane_state>(first_replica_lane_ + replicas);
   for (std::size_t partition = 0; partition < partitions_.size(); ++partition) {
     partitions_[partition].owned.resize(planned.stages.size());
     partitions_[partition].background = partitions_.size() + partition;
@@ -69,20 +70,6 @@ std::optional<stage_id> dispatcher::waiting_stage(lane_id lane) const {
     return std::nullopt;
   }
   return waiting_stages_[lane - 2 * partitions_.size()];
-}
-
-// The lane that the partition's time goes to.
-std::optional<lane_id> dispatcher::holder(std::size_t partition) const {
-  const partition_state& state = partitions_[partition];
-  if (state.lent_to && lanes_[*state.lent_to].busy) {
-    return state.lent_to;
-  }
-  const bool background_busy = lanes_[state.background].busy;
-  const lane_id front = front_lane(partition);
-  if (lanes_[front].busy && !(lanes_[front].awaits_helpers && background_busy)) {
-    return front;
-  }
-  return background_busy ? std::optional(state.background) : std::nullopt;
 }
 
 std::size_t dispatcher::partitions_held(lane_id lane) const {

@@ -187,7 +187,19 @@ class dispatcher {
   void charge(run_time now);
   void charge(lane_id lane, std::size_t partition, duration time);
   bool recall_overdue(run_time now);
-  [[nodiscard]] std::optional<lane_id> holder(std::size_t partition) const;
+  /// The lane that the partition's time goes to.
+  [[nodiscard]] std::optional<lane_id> holder(std::size_t partition) const {
+    const partition_state& state = partitions_[partition];
+    if (state.lent_to && lanes_[*state.lent_to].busy) {
+      return state.lent_to;
+    }
+    const bool background_busy = lanes_[state.background].busy;
+    const lane_id front = front_lane(partition);
+    if (lanes_[front].busy && !(lanes_[front].awaits_helpers && background_busy)) {
+      return front;
+    }
+    return background_busy ? std::optional(state.background) : std::nullopt;
+  }
   [[nodiscard]] bool is_free(std::size_t partition) const;
   [[nodiscard]] bool is_idle(std::size_t partition) const;
   [[nodiscard]] bool is_wanted(std::size_t partition, run_time now) const;
@@ -223,7 +235,10 @@ class dispatcher {
   }
   [[nodiscard]] bool is_visiting(lane_id lane, std::size_t partition) const;
   /// The partition's own foreground lane, unless that is free and a replica is running there.
-  [[nodiscard]] lane_id front_lane(std::size_t partition) const;
+  [[nodiscard]] lane_id front_lane(std::size_t partition) const {
+    return has_replicas_ ? front_lane_among_replicas(partition) : partition;
+  }
+  [[nodiscard]] lane_id front_lane_among_replicas(std::size_t partition) const;
   [[nodiscard]] bool is_barred_to_replicas(std::size_t partition, const grant& under) const;
   [[nodiscard]] bool may_gather(stage_id stage) const;
   lane_id seat_replica(const choice& chosen, std::vector<order>& orders);
@@ -244,10 +259,11 @@ class dispatcher {
   node_flow& flow_;
   std::vector<device_state> devices_;
   std::vector<partition_state> partitions_;
-  std::deque<lane_state> lanes_;
+  std::vector<lane_state> lanes_;
   std::deque<gpu_group> groups_;
   std::vector<stage_id> waiting_stages_;
   lane_id first_replica_lane_ = 0;
+  bool has_replicas_ = false;
 
   std::optional<gang> gathering_;
   std::size_t offers_ = 0;

@@ -16,7 +16,7 @@ bool dispatcher::is_visiting(lane_id lane, std::size_t partition) const {
   return state.busy && !state.awaits_replicas && state.partition == partition;
 }
 
-lane_id dispatcher::front_lane(std::size_t partition) const {
+lane_id dispatcher::front_lane_among_replicas(std::size_t partition) const {
   for (lane_id lane = first_replica_lane_; !lanes_[partition].busy && lane < lanes_.size();
        ++lane) {
     if (is_visiting(lane, partition)) {
