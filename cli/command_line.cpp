@@ -10,6 +10,7 @@
 #include "cli/launch_commands.hpp"
 #include "cli/terminal_text.hpp"
 
+#include "cli/steering_commands.hpp"
 #include "runtime/host/limits.hpp"
 
 namespace spillway {
@@ -60,6 +61,7 @@ int run_command_line(int argc, const char* const* argv) {
     command->add_flag("--json", as_json, "Print JSON");
   }
   action chosen;
+  add_steering_commands(app, chosen);
   add_cluster_commands(app, chosen);
   add_lab_commands(app, chosen);
   CLI::App* const project =

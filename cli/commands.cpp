@@ -52,6 +52,10 @@ deploy::lead_settings lead_settings_for(const run_flags& flags) {
       .interface = flags.interface,
       .start_timeout =
           timeout_of("--start-timeout", flags.start_timeout, std::chrono::minutes(10))};
+  if (!flags.http.address.empty()) {
+    settings.http = flags.http;
+  }
+  settings.traces = flags.traces;
   if (flags.memory) {
     const setting typed(*flags.memory, place("--memory"));
     settings.memory_cap_bytes = setting_reader(typed, "it").byte_count();

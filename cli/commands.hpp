@@ -28,6 +28,8 @@ struct run_flags {
   std::optional<std::string> node_timeout;
   std::optional<std::string> start_timeout;
   std::string interface;
+  deploy::server_settings http;
+  bool traces = false;
   /// The way of launching that has started this process as one of a run's nodes, if any has.
   std::string member;
 };
@@ -45,6 +47,7 @@ int run_pipeline(const deploy::pipeline_source& source, const run_flags& flags,
                  bool tags_stages = false);
 int check_pipeline(const pipeline& stages, const run_flags& flags);
 int show_status(const std::string& folder, bool as_json);
+
 int list_devices(bool as_json);
 int write_new_project(const std::string& where);
 

@@ -8,9 +8,7 @@
 
 namespace spillway::cli {
 
-void refuse_unbuilt(std::string_view what) {
-  throw pipeline_error(fmt::format("{} is not available in this version", what));
-}
+
 
 CLI::Validator count_up_to(int most) {
   return {[most](const std::string& given) {
@@ -73,9 +71,19 @@ void add_run_flags(CLI::App& command, run_flags& flags) {
   command.add_option("--member", flags.member)
       ->check(CLI::IsMember({"ssh", "slurm", "mpi", "kubernetes"}))
       ->group("");
-  command
-      .add_option_function<std::string>("--listen", [](const auto&) { refuse_unbuilt("--listen"); })
-      ->group("");
+  CLI::Option* const listen = command
+                                  .add_option("--listen", flags.http.address,
+                                              "Serve models, the live page and metrics over HTTP")
+                                  ->type_name("HOST:PORT");
+  const auto add_file = [&](const char* name, std::string& file, const char* meaning) {
+    return command.add_option(name, file, meaning)->type_name("FILE")->needs(listen);
+  };
+  add_file("--token-file", flags.http.token_file, "Holds the token that callers must show");
+  CLI::Option* const certificate = add_file("--tls-cert", flags.http.certificate_file,
+                                            "Serve HTTPS with this PEM certificate chain");
+  certificate->needs(
+      add_file("--tls-key", flags.http.key_file, "Its private key")->needs(certificate));
+  command.add_flag("--trace", flags.traces, "Write a timeline of the steps, as trace.json");
 }
 
 }  // namespace spillway::cli

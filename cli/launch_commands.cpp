@@ -278,6 +278,15 @@ deploy::launch_request request_for(const deploy::pipeline_source& source, const 
   pass_on("--node-timeout", flags.node_timeout.value_or(""));
   pass_on("--start-timeout", flags.start_timeout.value_or(""));
   pass_on("--policy", flags.changes.policy);
+  pass_on("--listen", flags.http.address);
+  for (const auto& [name, file] : {std::pair("--token-file", flags.http.token_file),
+                                   std::pair("--tls-cert", flags.http.certificate_file),
+                                   std::pair("--tls-key", flags.http.key_file)}) {
+    pass_on(name, file.empty() ? "" : std::filesystem::absolute(file).string());
+  }
+  if (flags.traces) {
+    request.run_flags.emplace_back("--trace");
+  }
   for (const std::string& assignment : flags.changes.settings) {
     pass_on("--set", assignment);
   }

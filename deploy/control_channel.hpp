@@ -56,6 +56,13 @@ enum class control_kind {
   interrupt,  ///< A signal's number.
   file,       ///< Part of a file of the run folder. True before the first, false after the last.
   concluded,  ///< The last report.
+
+  // For steering and watching.
+  shares,    ///< To a node: every stage's guarantees.
+  steps,     ///< From a node: its step_records since the last, and how many it has lost.
+  withdraw,  ///< From the HTTP server, and on to the nodes: requests that nobody waits for.
+  paused,    ///< From the HTTP server, after a `drain`: the nodes owe it no answer.
+  figures,   ///< To the HTTP server, and back with its models' figures.
 };
 
 struct control_note {

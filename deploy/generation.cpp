@@ -8,6 +8,9 @@
 #include "deploy/node_main.hpp"
 #include "deploy/node_process.hpp"
 #include "deploy/setback_note.hpp"
+#include "deploy/share_change.hpp"
+#include "deploy/steering.hpp"
+#include "deploy/steps_note.hpp"
 #include "runtime/host/limits.hpp"
 
 namespace spillway::deploy {
@@ -32,6 +35,8 @@ generation::generation(invocation& run, const surroundings& around)
       members_(around.members),
       observer_(around.observer),
       wants_tags_(around.wants_tags),
+      server_(around.server),
+      trace_(around.trace),
       silence_(run.planned().nodes(), run.node_timeout()),
       report_(run.report(run_status::running)) {}
 
@@ -44,6 +49,7 @@ generation::outcome generation::live() {
         attend_to(node);
       }
       members_.attend(run_);
+      attend_to_server();
       drain_if_asked();
       find_frozen();
       enforce_limits();
@@ -63,15 +69,23 @@ void generation::start_nodes() {
     requests_.disown();
     members_.close_descriptors();
     run_.folder().disown();
+    if (server_ != nullptr) {
+      server_->disown();
+    }
     for (const member& earlier : nodes_) {
       earlier.process->close_descriptors();
     }
   };
+  if (trace_ != nullptr) {
+    trace_->begin_generation();
+  }
   const plan& planned = run_.planned();
   for (node_settings& settings : run_.take_node_settings()) {
     const int rank = planned.cluster.launch_rank(settings.rank);
     const node_files files = node_files::in(run_.folder().path(), rank);
     settings.interfaces = members_.interfaces_in_use();
+    settings.is_watched = server_ != nullptr;
+    settings.records_steps = trace_ != nullptr;
     std::unique_ptr<node_handle> process;
     if (agent_link* const agent = members_.agent_of(rank)) {
       process = std::make_unique<remote_node>(*agent, planned.cluster, settings, files.log);
@@ -90,6 +104,9 @@ void generation::wait_for_news() {
   std::vector<pollfd> descriptors;
 
   members_.watch(descriptors);
+  if (server_ != nullptr) {
+    server_->watch(descriptors);
+  }
   for (const member& node : nodes_) {
     node.process->watch(descriptors);
   }
@@ -100,9 +117,42 @@ void generation::wait_for_news() {
 void generation::drain_if_asked() {
   if (requests_.wants_stop()) {
     stop("a second signal stopped the run before it had drained");
-  } else if ((requests_.signal() != 0 || members_.wants_change()) && introduced_ &&
-             !std::exchange(draining_, true)) {
+    return;
+  }
+  const bool ends = requests_.signal() != 0;
+  // Accepted requests are answered first, since a source that drains would emit no more of them.
+  if ((ends || members_.wants_change() || run_.awaits_new_plan()) &&
+      (server_ == nullptr || server_->pause(ends)) && introduced_ &&
+      !std::exchange(draining_, true)) {
     nodes_.front().process->send(control_kind::drain, nullptr);
+  }
+}
+
+void generation::tell_all(control_kind kind, const json& body) {
+  for (member& node : nodes_) {
+    if (node.started && node.alive()) {
+      node.process->send(kind, body);
+    }
+  }
+}
+
+void generation::attend_to_server() {
+  if (const json withdrawn = server_ != nullptr ? server_->attend() : json(); !withdrawn.empty()) {
+    tell_all(control_kind::withdraw, withdrawn);
+  }
+}
+
+void generation::hear_progress(json report) {
+  report_ = std::move(report);
+  if (server_ != nullptr) {
+    server_->show(report_);
+  }
+  run_.note_progress(report_);
+  observer_.progress(report_);
+  members_.observe(run_, report_);
+  if (!draining_ && std::ranges::all_of(nodes_, &member::started) &&
+      obey_orders(run_, members_, observer_)) {
+    tell_all(control_kind::shares, pack_shares(run_.planned()));
   }
 }
 
@@ -141,10 +191,12 @@ void generation::hear(member& node, control_note note) {
       break;
     case control_kind::progress:
       if (!nodes_.front().ended) {
-        report_ = std::move(note.body);
-        run_.note_progress(report_);
-        observer_.progress(report_);
-        members_.observe(run_, report_);
+        hear_progress(std::move(note.body));
+      }
+      break;
+    case control_kind::steps:
+      if (trace_ != nullptr) {
+        unpack_steps(note.body, node.rank, *trace_);
       }
       break;
     case control_kind::notice:

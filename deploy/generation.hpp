@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "deploy/http/server_process.hpp"
 #include "deploy/invocation.hpp"
 #include "deploy/membership/membership.hpp"
 #include "deploy/node_handle.hpp"
@@ -31,6 +32,9 @@ class generation {
     membership& members;
     launch_observer& observer;
     bool wants_tags = false;
+    /// Either may be null.
+    server_process* server = nullptr;
+    step_trace* trace = nullptr;
   };
 
   generation(invocation& run, const surroundings& around);
@@ -58,6 +62,9 @@ class generation {
   void wait_for_news();
   void drain_if_asked();
   void attend_to(member& node);
+  void attend_to_server();
+  void hear_progress(json report);
+  void tell_all(control_kind kind, const json& body);
   void hear(member& node, control_note note);
   void introduce_nodes();
   void hear_end(member& node, json last_words);
@@ -79,6 +86,8 @@ class generation {
   membership& members_;
   launch_observer& observer_;
   bool wants_tags_;
+  server_process* server_;
+  step_trace* trace_;
   std::deque<member> nodes_;
   silence_watch silence_;
 

@@ -8,6 +8,7 @@
 #include <random>
 #include <spillway/error.hpp>
 
+#include "deploy/share_change.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/journal/journal.hpp"
 #include "runtime/pipeline/counted.hpp"
@@ -89,7 +90,8 @@ std::vector<node_settings> invocation::take_node_settings() {
                              .out = folder_.path(),
                              .restored = std::move(start_),
                              .history = std::make_shared<run_history>(history_),
-                             .node_timeout = settings_.node_timeout};
+                             .node_timeout = settings_.node_timeout,
+                             .amendments = amendments_};
   std::vector<node_settings> all(plan_.nodes(), shared);
   for (int rank = 0; rank < plan_.nodes(); ++rank) {
     all[rank].rank = rank;
@@ -103,10 +105,13 @@ void invocation::carry_on(std::vector<node_progress> figures) {
   read_journal();
   keep_only_committed(figures, counts_before, counts_);
   add_generation(history_, plan_, figures, cores_.distinct);
+  if (std::exchange(awaits_new_plan_, false)) {
+    plan_for(nodes_);
+  }
 }
 
 void invocation::plan_for(roster nodes) {
-  plan_ = settings_.plan_again(nodes);
+  plan_ = settings_.plan_again(nodes, amendments_);
   nodes_ = std::move(nodes);
   cores_ = nodes_.cores();
 }
@@ -115,15 +120,53 @@ bool invocation::has_node(int rank) const {
   return std::ranges::count(nodes_.present(), rank, &roster::entry::rank) > 0;
 }
 
-std::optional<std::string> invocation::why_not_add(const roster::entry& joiner) const {
+std::optional<std::string> invocation::why_not_restart() const {
   if (const auto stage = std::ranges::find_if(plan_.stages, &planned_stage::has_unsaved_state);
       stage != plan_.stages.end()) {
     return fmt::format("stage \"{}\" has no `save`, so its work would start over", stage->name);
   }
+  return std::nullopt;
+}
+
+void invocation::expect_to_spare(const std::set<int>& ranks) const {
+  if (const auto cause = why_not_restart()) {
+    throw pipeline_error(*cause);
+  }
+  roster rest = nodes_;
+  for (const int rank : ranks) {
+    rest.remove(rank);
+  }
+  settings_.plan_again(rest, amendments_);
+}
+
+void invocation::change_share(const std::string& stage, double share) {
+  std::vector<std::string> amendments = with_share(amendments_, stage, share);
+  roster same = nodes_;
+  const plan changed = settings_.plan_again(same, amendments);
+  if (!awaits_new_plan_ && differ_in_shares_alone(plan_, changed)) {
+    apply_shares(pack_shares(changed), plan_);
+  } else if (const auto cause = why_not_restart()) {
+    throw pipeline_error("the nodes would have to start again, and " + *cause);
+  } else {
+    awaits_new_plan_ = true;
+  }
+  amendments_ = std::move(amendments);
+}
+
+void invocation::keep_version_above(std::pair<stage_id, std::size_t> output, std::uint64_t seen) {
+  if (start_) {
+    start_->versions[output] = std::max(start_->versions[output], seen);
+  }
+}
+
+std::optional<std::string> invocation::why_not_add(const roster::entry& joiner) const {
+  if (auto cause = why_not_restart()) {
+    return cause;
+  }
   roster more = nodes_;
   more.add(joiner);
   try {
-    settings_.plan_again(more);
+    settings_.plan_again(more, amendments_);
     return std::nullopt;
   } catch (const pipeline_error& refusal) {
     return refusal.what();

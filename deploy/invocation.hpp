@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -17,8 +18,8 @@ namespace spillway::deploy {
 struct invocation_settings {
   bool resume = false;
   duration node_timeout = default_node_timeout;
-  /// Plans the same pipeline for other nodes, or throws pipeline_error.
-  std::function<plan(roster&)> plan_again = {};
+  /// Plans the same pipeline for other nodes or with further settings, or throws pipeline_error.
+  std::function<plan(roster&, const std::vector<std::string>& amendments)> plan_again = {};
   /// Shows the user a line.
   std::function<void(const std::string&)> notify;
 };
@@ -55,6 +56,18 @@ class invocation {
   /// Throws run_error if the rest cannot run the pipeline.
   void remove(int rank);
 
+  /// Throws pipeline_error unless those launch ranks can leave with no work lost.
+  void expect_to_spare(const std::set<int>& ranks) const;
+
+  /// Throws pipeline_error if it is refused. Afterwards either the plan has the new shares, or it
+  /// `awaits_new_plan`.
+  void change_share(const std::string& stage, double share);
+  /// Stages have to move, so the next generation is planned afresh.
+  [[nodiscard]] bool awaits_new_plan() const { return awaits_new_plan_; }
+
+  /// Between generations: callers have seen this version of an output, which may not be committed.
+  void keep_version_above(std::pair<stage_id, std::size_t> output, std::uint64_t seen);
+
   /// Of the earlier generations alone.
   [[nodiscard]] json report(run_status status, const std::string& error = {}) const;
   /// Keeps the report so far for `spillway status`.
@@ -65,6 +78,7 @@ class invocation {
  private:
   void read_journal();
   void announce() const;
+  [[nodiscard]] std::optional<std::string> why_not_restart() const;
   /// Throws pipeline_error, and then changes nothing.
   void plan_for(roster nodes);
   [[nodiscard]] std::uint64_t committed_in(stage_id part) const;
@@ -75,6 +89,8 @@ class invocation {
   invocation_settings settings_;
   plan plan_;
   roster nodes_;
+  std::vector<std::string> amendments_;
+  bool awaits_new_plan_ = false;
   core_assignment cores_;
   run_folder& folder_;
 

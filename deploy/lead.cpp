@@ -1,12 +1,20 @@
 #include "deploy/lead.hpp"
 
+#include <fmt/format.h>
+#include <spillway/error.hpp>
 #include "deploy/generation.hpp"
+#include "deploy/share_change.hpp"
 #include "runtime/host/limits.hpp"
+#include "runtime/serving/request_paths.hpp"
 
 namespace spillway::deploy {
 namespace {
 
 json run_generations(invocation& run, const generation::surroundings& around) {
+  if (around.server != nullptr) {
+    json first = run.report(run_status::running);
+    around.server->show(first);
+  }
   while (!run.is_complete()) {
     generation::outcome last = generation(run, around).live();
     const bool regroups =
@@ -21,6 +29,9 @@ json run_generations(invocation& run, const generation::surroundings& around) {
         run.carry_on(std::move(last.figures));
       }
       around.members.change(run);
+      if (around.server != nullptr) {
+        around.server->prepare_generation(run);
+      }
     } catch (const std::exception& error) {
       mark_failed(last.report, explain(error));
       return std::move(last.report);
@@ -42,6 +53,22 @@ std::vector<network_interface> interfaces_for(const lead_settings& settings) {
   return loopback;
 }
 
+void refuse_models(const plan& planned) {
+  if (const std::vector<served_model> models = models_of(planned); !models.empty()) {
+    throw pipeline_error(fmt::format(
+        R"(stage "{}" takes requests, so the run needs a port. Add --listen 127.0.0.1:8000.)",
+        planned.stages[models.front().source].name));
+  }
+}
+
+void write_trace(const step_trace& trace, const run_folder& folder, json& report) {
+  try {
+    folder.write_trace(trace, report);
+  } catch (const std::system_error& error) {
+    mark_failed(report, report.value("error", explain(error)));
+  }
+}
+
 dismissal dismissal_after(const run_outcome& ended) {
   return ended.signal != 0          ? dismissal::interrupted
          : ended.exit_status() == 0 ? dismissal::done
@@ -57,8 +84,18 @@ int run_outcome::exit_status() const {
 run_outcome lead_run(const pipeline_source& source, const lead_settings& settings,
                      launch_observer& observer) {
   const std::vector<network_interface> interfaces = interfaces_for(settings);
-  const auto plan_for = [&](roster& nodes) {
-    return nodes.plan_for(source.stages, source.changes);
+  std::optional<server_process> server;
+  if (settings.http) {
+    server.emplace(*settings.http);
+  }
+  const auto plan_for = [&](roster& nodes, const std::vector<std::string>& amendments = {}) {
+    plan made = nodes.plan_for(source.stages, amended(source.changes, amendments));
+    if (server) {
+      server->bind(made);
+    } else {
+      refuse_models(made);
+    }
+    return made;
   };
   roster nodes(settings.launched ? 1 : settings.nodes, settings.cores, settings.memory_cap_bytes);
   // Where it can be, a pipeline is refused before there is a folder.
@@ -78,13 +115,29 @@ run_outcome lead_run(const pipeline_source& source, const lead_settings& setting
     planned = plan_for(nodes);
   }
 
+  if (server) {
+    server->start([&] {
+      requests.disown();
+      members.close_descriptors();
+      folder.disown();
+    });
+    observer.notice({}, "listening on " + server->url());
+  }
+  std::optional<step_trace> trace = settings.traces ? std::optional(step_trace()) : std::nullopt;
   invocation run(*std::move(planned), std::move(nodes), folder,
                  {.resume = settings.resume,
                   .node_timeout = settings.node_timeout,
                   .plan_again = plan_for,
                   .notify = [&](const std::string& line) { observer.notice({}, line); }});
-  json report = run_generations(
-      run, {requests, members, observer, settings.launched || settings.tags_stages});
+  json report =
+      run_generations(run, {requests, members, observer, settings.launched || settings.tags_stages,
+                            server ? &*server : nullptr, trace ? &*trace : nullptr});
+  if (server) {
+    server->close(report);
+  }
+  if (trace) {
+    write_trace(*trace, folder, report);
+  }
   run.conclude(report);
   const bool interrupted = requests.wants_stop() || report.at("status") == "interrupted";
   run_outcome ended{std::move(report), interrupted ? requests.signal() : 0};

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "deploy/control_channel.hpp"
+#include "deploy/http/server_settings.hpp"
 #include "deploy/launch_observer.hpp"
 #include "deploy/membership/invitation.hpp"
 #include "deploy/membership/kit.hpp"
@@ -23,6 +24,9 @@ struct lead_settings {
   std::string interface = {};
   /// What stages print bears their names, as it always does if `launched`.
   bool tags_stages = false;
+  /// Unset if it serves no HTTP.
+  std::optional<server_settings> http = {};
+  bool traces = false;
 
   /// A launcher has started an agent for each node but 0. Otherwise all are forks of this process.
   bool launched = false;

@@ -11,7 +11,9 @@
 #include <thread>
 
 #include "deploy/setback_note.hpp"
+#include "deploy/share_change.hpp"
 #include "deploy/stage_tags.hpp"
+#include "deploy/steps_note.hpp"
 #include "gpu/host/thread_tuning.hpp"
 #include "runtime/cluster/silence_watch.hpp"
 #include "runtime/host/limits.hpp"
@@ -94,7 +96,7 @@ class hosted_node {
  public:
   hosted_node(const plan& planned, const node_settings& settings, control_channel& channel,
               bool wants_tags)
-      : plan_(planned), channel_(channel) {
+      : plan_(planned), channel_(channel), records_steps_(settings.records_steps) {
     node_.emplace(planned, settings,
                   node_observer{.progress =
                                     [&channel](const json& report) {
@@ -124,6 +126,7 @@ class hosted_node {
     std::thread([this] { obey(); }).detach();
 
     const json report = node_->wait();
+    send_steps();
     json last_words{{"report", report}};
     if (const setback* met = node_->setback_met()) {
       last_words["setback"] = pack_setback(*met, plan_);
@@ -145,18 +148,52 @@ class hosted_node {
   void obey() {
     gpu::name_thread("spillway-orders");
     while (true) {
-      const control_note order = next_order(channel_);
+      const std::optional<control_note> order = channel_.receive(
+          records_steps_ ? clock::now() + steps_interval : clock::time_point::max());
+      if (!order && channel_.ended()) {
+        end_process_group();
+      }
       const std::scoped_lock lock(mutex_);
-      if (!ended_ && order.kind == control_kind::drain) {
-        node_->drain();
-      } else if (!ended_ && order.kind == control_kind::lose) {
-        node_->lose(order.body.at(0), order.body.at(1));
+      if (ended_) {
+        continue;
+      }
+      if (order) {
+        carry_out(*order);
+      }
+      if (channel_.has_room()) {
+        send_steps();
       }
     }
   }
 
+  void carry_out(const control_note& order) {
+    if (order.kind == control_kind::drain) {
+      node_->drain();
+    } else if (order.kind == control_kind::lose) {
+      node_->lose(order.body.at(0), order.body.at(1));
+    } else if (order.kind == control_kind::shares) {
+      auto changed = std::make_shared<plan>(plan_);
+      apply_shares(order.body, *changed);
+      node_->change_shares(std::move(changed));
+    } else if (order.kind == control_kind::withdraw) {
+      for (const json& request : order.body) {
+        node_->withdraw(request);
+      }
+    }
+  }
+
+  void send_steps() {
+    if (records_steps_) {
+      channel_.send(control_kind::steps, pack_steps(node_->take_steps()));
+    }
+  }
+
+  using clock = control_channel::clock;
+  static constexpr std::chrono::milliseconds steps_interval{250};
+
   const plan& plan_;
   control_channel& channel_;
+  bool records_steps_;
   std::optional<node> node_;
   std::mutex mutex_;
   bool ended_ = false;

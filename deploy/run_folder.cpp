@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 
+#include "deploy/page/page.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/host/whole_file.hpp"
 #include "runtime/journal/journal.hpp"
@@ -93,6 +94,8 @@ fs::path run_folder::default_name() {
 fs::path run_folder::report_file(const fs::path& folder) { return folder / "report.json"; }
 fs::path run_folder::status_file(const fs::path& folder) { return folder / "nodes/status.json"; }
 
+fs::path run_folder::orders_folder(const fs::path& folder) { return folder / "nodes/orders"; }
+
 node_files node_files::in(const fs::path& run_folder, int rank) {
   return {run_folder / fmt::format("nodes/{}.log", rank),
           run_folder / fmt::format("nodes/{}.pid", rank)};
@@ -101,6 +104,11 @@ node_files node_files::in(const fs::path& run_folder, int rank) {
 void run_folder::write_report(const json& report) const {
   write_json(report_file(path_), report);
   unlink(status_file(path_).c_str());
+  write_atomically(path_ / "report.html", page_for(report));
+}
+
+void run_folder::write_trace(const step_trace& steps, const json& report) const {
+  write_atomically(path_ / "trace.json", steps.text(report.at("order")));
 }
 
 void run_folder::try_to_write_status(const json& report) const {
@@ -113,6 +121,8 @@ void run_folder::try_to_write_status(const json& report) const {
 
 void run_folder::forget_last_invocation() const {
   fs::remove(report_file(path_));
+  fs::remove(path_ / "report.html");
+  fs::remove_all(orders_folder(path_));
   for (const fs::path& entry : fs::directory_iterator(path_ / "nodes")) {
     if (entry.extension() == ".pid") {
       fs::remove(entry);

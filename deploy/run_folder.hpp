@@ -5,6 +5,7 @@
 #include <spillway/task.hpp>
 
 #include "deploy/folder_lock.hpp"
+#include "runtime/observation/step_trace.hpp"
 
 namespace spillway::deploy {
 
@@ -34,11 +35,16 @@ class run_folder {
   /// The report so far, of a run that is live or was killed.
   static std::filesystem::path status_file(const std::filesystem::path& folder);
 
+  /// Where orders to a live run are left.
+  static std::filesystem::path orders_folder(const std::filesystem::path& folder);
+
   /// Absolute.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
-  /// It appears whole or not at all. Throws std::system_error.
+  /// With its page. Each appears whole or not at all. Throws std::system_error.
   void write_report(const json& report) const;
+  /// Beside the report, whose stages are those of the trace. Throws std::system_error.
+  void write_trace(const step_trace& steps, const json& report) const;
   /// A full disk is left for those to report whose files matter.
   void try_to_write_status(const json& report) const;
   /// Removes its report and pid files.

@@ -91,6 +91,10 @@ class open_device {
     throw device_error("this device shares no memory with other processes", false);
   }
 
+  /// Names, for a profiler, what the calling thread does from the one call to the other.
+  virtual void open_range(const std::string& /*name*/) {}
+  virtual void close_range() {}
+
   /// Used by the whole device since some fixed moment. Nothing if it is not measured.
   [[nodiscard]] virtual std::optional<double> energy_joules() const = 0;
 };

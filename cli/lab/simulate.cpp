@@ -96,11 +96,19 @@ int simulate_pipeline(const lab_flags& flags) {
     }
     return !interruptions.empty();
   };
+  if (!flags.run.http.address.empty()) {
+    throw pipeline_error(
+        "a simulation has nothing to serve: remove --listen, and open its report.html");
+  }
+  const auto trace = settings.trace = flags.run.traces ? std::make_shared<step_trace>() : nullptr;
   simulation planned(stages, std::move(settings));
   const deploy::run_folder folder(flags.run.out, false);
   signals.emplace();
   const json report = planned.run(folder.path());
   folder.write_report(report);
+  if (trace) {
+    folder.write_trace(*trace, report);
+  }
   if (flags.as_json) {
     print_json(report);
   } else {

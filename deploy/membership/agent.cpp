@@ -8,6 +8,7 @@
 #include "deploy/membership/notes.hpp"
 #include "deploy/node_main.hpp"
 #include "deploy/node_process.hpp"
+#include "deploy/share_change.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -70,7 +71,8 @@ class agent {
 
   void start_node(node_order order) {
     const pipeline_source& source = lead_.source.value();
-    const plan planned = make_plan(source.stages, order.cluster, source.changes);
+    const plan planned =
+        make_plan(source.stages, order.cluster, amended(source.changes, order.settings.amendments));
     node_settings& settings = order.settings;
     settings.out = out_;
     settings.shares_clock = lead_.shares_clock;

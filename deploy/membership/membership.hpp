@@ -31,6 +31,7 @@ class membership {
   void attend(const invocation& run);
   void observe(const invocation& run, const json& report);
   void let_go(int rank) { leaving_.insert(rank); }
+  [[nodiscard]] const std::set<int>& leaving() const { return leaving_; }
   [[nodiscard]] bool wants_change() const { return !joining_.empty() || !leaving_.empty(); }
   /// Null for a fork of the lead.
   [[nodiscard]] agent_link* agent_of(int rank) const;

@@ -162,6 +162,8 @@ void send_order(control_channel& to, const cluster_shape& cluster, const node_se
                                 {"cores", settings.cores},
                                 {"cores_in_run", settings.cores_in_run},
                                 {"node_timeout", settings.node_timeout.count()},
+                                {"records_steps", settings.records_steps},
+                                {"amendments", settings.amendments},
                                 {"restored", std::move(restored)}});
 }
 
@@ -176,7 +178,9 @@ node_order read_order(const json& start, const std::string& state) {
            .restored = restored.is_null()
                            ? nullptr
                            : std::make_shared<restore_point>(unpack_point(restored, state)),
-           .node_timeout = duration(start.at("node_timeout").get<duration::rep>())}};
+           .node_timeout = duration(start.at("node_timeout").get<duration::rep>()),
+           .records_steps = start.at("records_steps"),
+           .amendments = start.at("amendments")}};
 }
 
 void relaying_observer::progress(const json& report) {

@@ -1,4 +1,5 @@
 #include <fmt/format.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
 #include <deque>
@@ -116,6 +117,9 @@ class cuda_device final : public open_device, public std::enable_shared_from_thi
     transfer([&](cuda_stream& via) { exchange_->receive(ticket, target, via); });
     return target;
   }
+
+  void open_range(const std::string& name) override { nvtxRangePushA(name.c_str()); }
+  void close_range() override { nvtxRangePop(); }
 
   [[nodiscard]] std::optional<double> energy_joules() const override {
     return meter_ ? meter_->energy_joules() : std::nullopt;

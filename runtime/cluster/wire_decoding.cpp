@@ -136,7 +136,13 @@ class decoder {
             .under_way = from.getUnderWay(),
             .messages_sent = from.getMessagesSent(),
             .messages_received = from.getMessagesReceived(),
-            .waits = read_all<std::string>(from.getWaits())};
+            .waits = read_all<std::string>(from.getWaits()),
+            .devices = read_all<device_time>(from.getDevices()),
+            .devices_until = bounded(from.getDevicesUntil())};
+  }
+
+  [[nodiscard]] device_time read(schema::DeviceTime::Reader from) const {
+    return {read(from.getOwned()), read(from.getBorrowed())};
   }
 
   [[nodiscard]] stage_progress read(schema::StageProgress::Reader from) const {
@@ -153,7 +159,9 @@ class decoder {
             .overflowed = bounded(from.getOverflowed()),
             .occupied = bounded(from.getOccupied()),
             .latency = {read_all<std::uint64_t>(from.getLatency())},
-            .profile = read(from.getProfile())};
+            .profile = read(from.getProfile()),
+            .lacks_leader = from.getLacksLeader(),
+            .last_failure = read(from.getLastFailure())};
   }
 
   [[nodiscard]] tally read(schema::Tally::Reader from) const {

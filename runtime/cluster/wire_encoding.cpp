@@ -128,6 +128,13 @@ class encoder {
     to.setMessagesSent(from.messages_sent);
     to.setMessagesReceived(from.messages_received);
     write_all(to.initWaits(from.waits.size()), from.waits);
+    write_all(to.initDevices(from.devices.size()), from.devices);
+    to.setDevicesUntil(from.devices_until.count());
+  }
+
+  void write(schema::DeviceTime::Builder to, const device_time& from) {
+    write(to.initOwned(), from.owned);
+    write(to.initBorrowed(), from.borrowed);
   }
 
   void write(schema::StageProgress::Builder to, const stage_progress& from) {
@@ -145,6 +152,8 @@ class encoder {
     to.setOccupied(from.occupied.count());
     write_all(to.initLatency(from.latency.buckets.size()), from.latency.buckets);
     write(to.initProfile(), from.profile);
+    to.setLacksLeader(from.lacks_leader);
+    to.setLastFailure(from.last_failure);
   }
 
   void write(schema::Tally::Builder to, const tally& from) {

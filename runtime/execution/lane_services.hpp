@@ -14,6 +14,7 @@ namespace spillway {
 
 class gpu_fault_watch;
 class notice_box;
+class withdrawn_requests;
 
 /// What a lane does for the step that it is running.
 class lane_services {
@@ -33,6 +34,8 @@ class lane_services {
   /// The step has met a sticky `error`, and `failure` says so in full.
   virtual void lose_gpus(const std::string& /*failure*/, const gpu::device_error& /*error*/) {}
   [[nodiscard]] virtual std::shared_ptr<notice_box> notices() const = 0;
+  /// Null unless the run serves requests.
+  [[nodiscard]] virtual const withdrawn_requests* withdrawn() const { return nullptr; }
   virtual void notify(const std::string& line) = 0;
   [[nodiscard]] virtual const std::filesystem::path& run_folder() const = 0;
 };

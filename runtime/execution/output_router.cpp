@@ -133,6 +133,11 @@ std::size_t output_router::adopt(task& item, const step_inputs& inputs,
         R"("{}" gathers this stage's outputs, so each must be made from its input with derive())",
         plan_.stages[stage_.gathered_by.front()].name));
   }
+  if (stage_.batch > 1 && stage_.reply && !stage_.gather) {
+    throw std::logic_error(
+        "its batches mix callers' requests, so each output must be made from its input with "
+        "derive()");
+  }
   const auto [oldest, newest] =
       std::ranges::minmax_element(inputs.records, {}, &input_record::epoch);
   if (oldest->epoch < newest->epoch && !stage_.kind.is_stateful) {

@@ -385,6 +385,10 @@ std::size_t stage_runner::hand_over(stint& work) {
   for (; !returned_.empty(); returned_.pop_back()) {
     results.returned.push_back(std::move(returned_.back()));
   }
+  if (shed_.size() > 0) {
+    results.withdrawn += shed_.size();
+    output_router::close(shed_, results);
+  }
   if (frame.made && !frame.is_suspended()) {
     close_call(work);
   }
@@ -397,6 +401,9 @@ void stage_runner::close_call(stint& work) {
   call_frame& frame = *actor_->frame_;
   step_inputs& inputs = frame.inputs;
   stint_results& results = work.results;
+  if (planned_.reply && frame.deferral == 0) {
+    answer_unserved(inputs, work);
+  }
   if (skipped_for_) {
     for (std::size_t position = 0; position < inputs.size(); ++position) {
       const task& input = inputs.tasks[position];
@@ -405,6 +412,7 @@ void stage_runner::close_call(stint& work) {
           skipped_task{id_, input.id(), input.index(), *skipped_for_});
     }
     skipped_for_.reset();
+    input_was_wrong_ = false;
   } else if (const std::uint64_t deferral = std::exchange(frame.deferral, 0); deferral != 0) {
     actor_->deferred_tasks_ += inputs.size();
     actor_->deferred_[deferral] = {std::exchange(inputs, {}), frame.leaders};

@@ -66,6 +66,12 @@ class stage_runner {
   void note_failure(stint::ending& outcome);
   [[nodiscard]] std::string describe_failure(std::string_view cause) const;
 
+  // stage_runner_requests.cpp
+  /// Takes out the inputs whose callers have gone. True if that leaves no step to take.
+  bool shed_withdrawn();
+  /// Tells the callers of the inputs that were skipped, or that nothing came of.
+  void answer_unserved(const step_inputs& inputs, stint& work);
+
   // stage_runner_suspects.cpp
   /// Before the first step of a call. False if it is not to be taken now.
   bool screen_inputs(stint::ending& outcome);
@@ -102,6 +108,8 @@ class stage_runner {
   std::vector<parcel> returned_;
   /// Why its inputs are to be skipped.
   std::optional<std::string> skipped_for_;
+  bool input_was_wrong_ = false;
+  step_inputs shed_;
 };
 
 /// As the stage spells it.

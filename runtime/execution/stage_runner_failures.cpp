@@ -17,7 +17,7 @@ void stage_runner::try_step(stint::ending& outcome) {
   const bool repeatable = (frame.call == stage_call::start || frame.call == stage_call::step) &&
                           !frame.seen && planned_.replicas == 1;
   memory_->set_repeatable(repeatable);
-  if (!strikes_.empty() && !screen_inputs(outcome)) {
+  if ((planned_.reply && shed_withdrawn()) || (!strikes_.empty() && !screen_inputs(outcome))) {
     return;
   }
   // A replica that waited here for another's step to end could hold that step up.
@@ -67,6 +67,8 @@ bool stage_runner::try_once(bool repeatable, stint::ending& outcome) {
     answer_failure(error.what(), true, outcome);
   } catch (const std::exception& error) {
     answer_failure(explain(error), true, outcome);
+    input_was_wrong_ =
+        skipped_for_ && dynamic_cast<const std::invalid_argument*>(&error) != nullptr;
   } catch (...) {
     answer_failure("it threw something that is not a std::exception", true, outcome);
   }
@@ -124,6 +126,7 @@ void stage_runner::answer_failure(const std::string& cause, bool may_split,
   }
   abandon_try();
   memory_->end_step();
+  outcome.last_cause = cause;
   if (!splits && !has_tries) {
     frame.made = true;
     skipped_for_ = cause;

@@ -13,6 +13,10 @@ void node_flow::account(const stint& work, occupancy held) {
   const duration busy = work.outcome.busy;
   done.busy += busy;
   done.retried += work.outcome.retried;
+  if (const auto& cause = work.outcome.last_cause) {
+    constexpr std::size_t longest_cause = 2000;
+    done.last_failure = cause->substr(0, longest_cause);
+  }
   if (stages_[work.stage].instances[work.device].is_overflow()) {
     done.overflowed += busy;
   } else if (work.begins_with != stint::call::start) {
@@ -126,6 +130,7 @@ node_progress node_flow::progress(run_time now) const {
   for (stage_id id = 0; id < stages_.size(); ++id) {
     const stage_flow& stage = stages_[id];
     result.stages[id].queued = stage.waiting();
+    result.stages[id].lacks_leader = stage.hosted && missing_leader(stage) != nullptr;
     result.at_rest = result.at_rest && !stage.awaits_outside();
     for (device_id device = 0; device < stage.instances.size(); ++device) {
       result.at_rest = result.at_rest && stage.instances[device].running() == 0 &&

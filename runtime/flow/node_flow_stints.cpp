@@ -278,6 +278,9 @@ void node_flow::absorb(stint& work) {
   for (const stage_id consumer : stage.consumers) {
     changed(consumer);
   }
+  if (stage.planned.reply) {
+    changed(*stage.planned.reply);
+  }
   for (const group_mark& spent : results.spent_marks) {
     spend(spent);
   }
@@ -306,6 +309,7 @@ void node_flow::absorb(stint& work) {
   stage_progress& done = progress_.stages[work.stage];
   done.completed += results.latencies.size();
   done.failed += results.skipped.size();
+  done.dropped += std::exchange(results.withdrawn, 0);
   done.spilled += stage.instances[work.device].is_overflow() ? results.latencies.size() : 0;
   done.emitted += std::exchange(results.emitted, 0);
   for (const duration latency : results.latencies) {

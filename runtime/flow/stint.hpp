@@ -25,6 +25,8 @@ struct stint_results {
   /// One for each task completed.
   std::vector<duration> latencies;
   std::size_t emitted = 0;
+  /// Inputs that were passed over, since their callers have gone.
+  std::size_t withdrawn = 0;
   /// Inputs that are complete or skipped, counted by epoch.
   std::vector<std::pair<std::uint64_t, std::size_t>> retired;
   /// Each with its epoch.
@@ -110,6 +112,8 @@ struct stint {
     std::optional<std::size_t> batch_limit;
     std::optional<std::string> failure;
     std::size_t failed_tasks = 0;
+    /// Of a try that was made again, or of a task that was skipped.
+    std::optional<std::string> last_cause;
     run_time began{};
     run_time ended{};
     /// Device time.

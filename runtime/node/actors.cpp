@@ -13,9 +13,11 @@
 #include "runtime/node/engine.hpp"
 
 #include "runtime/scheduling/policy_choice.hpp"
+#include "runtime/scheduling/successor_policy.hpp"
 
 // These never leave the process.
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(spillway::lease)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<const spillway::plan>)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<spillway::peer_message>)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(std::shared_ptr<spillway::control_message>)
 
@@ -88,6 +90,8 @@ struct node_actors::cast {
   /// The decisions so far. A timer that an earlier one set is void.
   std::uint64_t decisions = 0;
   coordinator run_state;
+  /// Null until the shares have been changed.
+  std::shared_ptr<const plan> reported_plan;
   std::atomic<bool> ended = false;
 
   configuration config;
@@ -189,6 +193,16 @@ caf::behavior node_actors::cast::schedule(caf::event_based_actor* self) {
     }
   };
   return {[decide](tick_atom) { decide(); },
+          [this, decide](const std::shared_ptr<const plan>& changed) {
+            for (device_id device = 0; device < rules.size(); ++device) {
+              rules[device] =
+                  std::make_shared<successor_policy>(make_policy(*changed, settings.rank, device));
+              if (planned.policies->devices.type.ranks_tasks) {
+                work.rank_tasks(device, rules[device]);
+              }
+            }
+            decide();
+          },
           [this, decide](tick_atom, std::uint64_t set_by) {
             if (set_by == decisions) {
               decide();
@@ -262,6 +276,7 @@ caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
         announce(run_state.receive(rank, std::move(*message), origin()));
       },
       [this](drain_atom) { announce(run_state.drain()); },
+      [this](const std::shared_ptr<const plan>& changed) { reported_plan = changed; },
       [this](lose_atom, int rank, const std::string& cause) {
         announce(run_state.lose(rank, cause));
       },
@@ -284,8 +299,9 @@ void node_actors::cast::announce(const coordinator::announcement& news) {
 }
 
 json node_actors::cast::report() const {
-  return make_report(planned, run_state.progress(), settings.cores_in_run, run_state.status(),
-                     run_state.error(), settings.history ? *settings.history : run_history());
+  return make_report(reported_plan ? *reported_plan : planned, run_state.progress(),
+                     settings.cores_in_run, run_state.status(), run_state.error(),
+                     settings.history ? *settings.history : run_history(), settings.is_watched);
 }
 
 void node_actors::cast::tell_coordinator(control_message message) {
@@ -342,6 +358,11 @@ void node_actors::engine_ended(const std::optional<std::string>& failure) {
 }
 
 void node_actors::fail(node_failure failure) { cast_->tell_coordinator(std::move(failure)); }
+
+void node_actors::change_shares(std::shared_ptr<const plan> changed) {
+  caf::anon_send(cast_->leader, changed);
+  caf::anon_send(cast_->scheduler, std::move(changed));
+}
 
 void node_actors::drain() { caf::anon_send(cast_->leader, drain_atom::value); }
 

@@ -50,6 +50,8 @@ class node_actors {
   /// Ends these nodes' run. If the failure is mendable, new ones carry on from the last commit.
   void fail(node_failure failure);
 
+  void change_shares(std::shared_ptr<const plan> changed);
+
   /// For rank 0.
   void drain();
   void lose(int rank, const std::string& cause);

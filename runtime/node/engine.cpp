@@ -7,6 +7,7 @@
 #include "gpu/host/thread_tuning.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/node/lane_thread.hpp"
+#include "runtime/observation/step_trace.hpp"
 #include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
@@ -50,6 +51,19 @@ engine::engine(const plan& planned, const node_settings& settings, listener on)
   if (settings.cores_in_run <
       std::reduce(planned.cluster.cores.begin(), planned.cluster.cores.end())) {
     dispatcher_.forbid_background();
+  }
+  if (std::ranges::any_of(planned.stages,
+                          [](const planned_stage& stage) { return stage.reply.has_value(); })) {
+    withdrawn_ = std::make_unique<withdrawn_requests>();
+  }
+  if (settings.records_steps) {
+    dispatcher_.on_steps = [this](const step_record& steps) {
+      if (steps_.kept.size() < step_trace::most_records) {
+        steps_.kept.push_back(steps);
+      } else {
+        ++steps_.lost;
+      }
+    };
   }
   for (stage_id stage = 0; stage < planned.stages.size(); ++stage) {
     runners_[stage].resize(devices_.size());
@@ -219,7 +233,19 @@ node_progress engine::progress() {
   const std::scoped_lock lock(mutex_);
   node_progress result = flow_.progress(now());
   result.energy_joules = energy;
+  dispatcher_.add_device_time(result, now());
   return result;
+}
+
+recorded_steps engine::take_steps() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(steps_, {});
+}
+
+void engine::withdraw(std::uint64_t request) {
+  if (withdrawn_) {
+    withdrawn_->add(request);
+  }
 }
 
 void engine::keep_alarm() {

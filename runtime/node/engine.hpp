@@ -14,6 +14,7 @@
 #include "runtime/execution/stage_runner.hpp"
 #include "runtime/node/node.hpp"
 #include "runtime/scheduling/dispatcher.hpp"
+#include "runtime/serving/request_field.hpp"
 #include "transport/switchboard.hpp"
 
 namespace spillway {
@@ -70,6 +71,8 @@ class engine {
   /// Does what the passing of time calls for, and reports to the policy.
   review_result review();
   node_progress progress();
+  recorded_steps take_steps();
+  void withdraw(std::uint64_t request);
   [[nodiscard]] node_memory& memory() const { return *memory_; }
 
  private:
@@ -113,10 +116,13 @@ class engine {
 
   double energy_before_ = 0;
   gpu_fault_watch gpu_steps_;
+  /// Null unless a stage serves requests.
+  std::unique_ptr<withdrawn_requests> withdrawn_;
 
   std::mutex mutex_;
   node_flow flow_;
   dispatcher dispatcher_;
+  recorded_steps steps_;
   bool running_ = false;
   bool halted_ = false;
   bool end_reported_ = false;

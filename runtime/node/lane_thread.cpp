@@ -135,6 +135,8 @@ void lane_thread::execute() {
   const auto [first, count] = engine_.dispatcher_.extent_of(id_);
   twin_.stint = {first, count, engine_.dispatcher_.is_background(id_)};
   stint_began_ = twin_.stint.background ? now() : run_time();
+  gpu::open_device& device = *engine_.devices_[device_];
+  device.open_range(engine_.plan_.stages[work.stage].name);
   const duration before = gpu::thread_cpu_time();
   if (shared_loop* loop = engine_.dispatcher_.loop_to_help(id_)) {
     inside_loop = true;
@@ -145,6 +147,7 @@ void lane_thread::execute() {
     engine_.runner_for(work).execute(work, *this);
   }
   work.outcome.busy = gpu::thread_cpu_time() - before + twin_.take_cpu_time();
+  device.close_range();
   entered->leave();
 }
 

@@ -37,6 +37,9 @@ class lane_thread final : public lane_services {
   [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return engine_.notices_; }
   [[nodiscard]] gpu_fault_watch* gpu_steps() const override;
   void lose_gpus(const std::string& failure, const gpu::device_error& error) override;
+  [[nodiscard]] const withdrawn_requests* withdrawn() const override {
+    return engine_.withdrawn_.get();
+  }
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;
 

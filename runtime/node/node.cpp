@@ -229,6 +229,14 @@ void node::drain() { parts_->actors.drain(); }
 
 void node::lose(int rank, const std::string& cause) { parts_->actors.lose(rank, cause); }
 
+void node::withdraw(std::uint64_t request) { parts_->work.withdraw(request); }
+
+void node::change_shares(std::shared_ptr<const plan> changed) {
+  parts_->actors.change_shares(std::move(changed));
+}
+
+recorded_steps node::take_steps() { return parts_->work.take_steps(); }
+
 json node::wait() {
   json report = parts_->report.get_future().get();
   // Work that is about to be done again is not worth waiting for, and nor are lost peers.

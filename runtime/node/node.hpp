@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/observation/step_record.hpp"
 #include "runtime/pipeline/plan.hpp"
 #include "runtime/recovery/checkpoint.hpp"
 
@@ -41,6 +42,11 @@ struct node_settings {
   std::vector<std::string> interfaces = {};
   /// Its host's clock is rank 0's.
   bool shares_clock = true;
+  /// Its reports so far have all that the page shows.
+  bool is_watched = false;
+  bool records_steps = false;
+  /// What has been changed since the run began, as `--set` has it.
+  std::vector<std::string> amendments = {};
 };
 
 /// Called from the node's threads.
@@ -72,6 +78,14 @@ class node {
   void drain();
   /// On rank 0, from any thread: a node has died or frozen, so this generation ends.
   void lose(int rank, const std::string& cause);
+
+  // From any thread.
+  /// Nobody waits for the answer to that request any more.
+  void withdraw(std::uint64_t request);
+  /// `changed` differs from the node's plan in its shares alone.
+  void change_shares(std::shared_ptr<const plan> changed);
+  /// Those since the last call, if it `records_steps`.
+  recorded_steps take_steps();
 
   /// Blocks until the run has ended. Rank 0 returns the report, and the others null. After a
   /// failure, steps may still be running.

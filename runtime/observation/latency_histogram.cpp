@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 namespace spillway {
 namespace {
@@ -34,6 +35,20 @@ void latency_histogram::record(duration latency, std::uint64_t times) {
 
 std::uint64_t latency_histogram::count() const {
   return std::reduce(buckets.begin(), buckets.end());
+}
+
+std::uint64_t latency_histogram::count_up_to(duration bound) const {
+  const std::span all(buckets);
+  const std::span within = all.first(std::min(all.size(), bucket_of(bound.count())));
+  return std::reduce(within.begin(), within.end());
+}
+
+double latency_histogram::sum_seconds() const {
+  double sum = 0;
+  for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    sum += static_cast<double>(buckets[bucket]) * to_seconds(middle_of(bucket));
+  }
+  return sum;
 }
 
 void latency_histogram::merge(const latency_histogram& other) {

@@ -14,6 +14,8 @@ struct latency_histogram {
 
   void record(duration latency, std::uint64_t times = 1);
   [[nodiscard]] std::uint64_t count() const;
+  [[nodiscard]] std::uint64_t count_up_to(duration bound) const;
+  [[nodiscard]] double sum_seconds() const;
   void merge(const latency_histogram& other);
   /// Zero if nothing was recorded.
   [[nodiscard]] duration quantile(double fraction) const;

@@ -31,6 +31,16 @@ struct stage_progress {
   duration occupied{};
   latency_histogram latency;
   stage_profile profile;
+  /// It waits for the first version of something that it follows.
+  bool lacks_leader = false;
+  /// Why a try last failed, if the run went on.
+  std::string last_failure;
+};
+
+/// For how long steps have held a device, by the time. A part of the device counts in proportion.
+struct device_time {
+  tally owned;
+  tally borrowed;
 };
 
 struct node_progress {
@@ -50,6 +60,9 @@ struct node_progress {
   std::uint64_t messages_received = 0;
   /// What each unfinished stage is doing, or waits for.
   std::vector<std::string> waits;
+  /// By device, up to that moment.
+  std::vector<device_time> devices;
+  run_time devices_until{};
 };
 
 }  // namespace spillway

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/observation/bottleneck.hpp"
+#include "runtime/observation/report_details.hpp"
 #include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
@@ -30,6 +31,8 @@ void add(stage_progress& total, const stage_progress& part) {
   total.occupied += part.occupied;
   total.latency.merge(part.latency);
   total.profile.merge(part.profile);
+  total.lacks_leader = total.lacks_leader || part.lacks_leader;
+  total.last_failure = part.last_failure.empty() ? total.last_failure : part.last_failure;
 }
 
 device_counts count_devices(const plan& planned, int cores) {
@@ -119,6 +122,7 @@ void add_generation(run_history& to, const plan& planned, const std::vector<node
   to.stages.resize(planned.stages.size());
   for (stage_progress& stage : to.stages) {
     stage.queued = 0;
+    stage.lacks_leader = false;
   }
   run_time first = never;
   run_time last{};
@@ -132,6 +136,12 @@ void add_generation(run_history& to, const plan& planned, const std::vector<node
       add(to.stages[id], node.stages[id]);
       completed += planned.stages[id].takes_partition() ? node.stages[id].completed : 0;
     }
+    for (device_id device = 0; device < node.devices.size(); ++device) {
+      device_time& time = to.devices[{planned.cluster.launch_rank(rank), device}];
+      time.owned.merge(node.devices[device].owned);
+      time.borrowed.merge(node.devices[device].borrowed);
+    }
+    to.devices_until = std::max(to.devices_until, node.devices_until);
     first = std::min(first, node.first_task);
     last = std::max(last, node.last_task);
     to.energy_joules += node.energy_joules;
@@ -144,7 +154,8 @@ void add_generation(run_history& to, const plan& planned, const std::vector<node
 }
 
 json make_report(const plan& planned, const std::vector<node_progress>& nodes, int cores_in_run,
-                 run_status status, const std::string& error, run_history history) {
+                 run_status status, const std::string& error, run_history history,
+                 bool is_watched) {
   const device_counts devices = count_devices(planned, cores_in_run);
   constexpr std::array status_names{"running", "done", "interrupted", "failed"};
   json report = {
@@ -178,6 +189,9 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     }
     report["timeline"] =
         describe_timeline(by_time, history.last_task, capacity_of(planned, devices));
+  }
+  if (status != run_status::running || is_watched) {
+    add_details(report, planned, history);
   }
   if (history.energy_joules > 0) {
     report["energy_joules"] = rounded(history.energy_joules);

@@ -30,6 +30,9 @@ struct run_history {
   double device_seconds = 0;
   double energy_joules = 0;
   std::vector<recovery> recoveries;
+  /// By launch rank and device.
+  std::map<std::pair<int, std::size_t>, device_time> devices;
+  run_time devices_until{};
 };
 
 /// Cuts a generation's counts of tasks down to what it committed, which is the difference between

@@ -135,7 +135,9 @@ std::vector<int> ranks_for_role(const std::vector<int>& allowed, const stage_ent
   const planned_stage& planned = stage.planned;
   if (planned.kind.traits.writes_files) {
     if (std::ranges::count(allowed, 0) == 0) {
-      stage.refuse("nodes", "it writes files, so it runs on rank 0. Add 0 to its nodes.");
+      const bool serves = planned.uses == "http" || planned.uses == "reply";
+      stage.refuse("nodes", fmt::format("it {}, so it runs on rank 0. Add 0 to its nodes.",
+                                        serves ? "talks to the HTTP server" : "writes files"));
     }
     return {0};
   }

@@ -156,6 +156,11 @@ struct planned_stage {
   /// Burst nodes may run it.
   bool may_burst = false;
 
+  /// Set if it lies between an `http` and a `reply`: who tells a caller that the stage has failed.
+  std::optional<stage_id> reply;
+  /// Every request goes through it, so one that it makes nothing of would never be answered.
+  bool must_pass_on_requests = false;
+
   std::size_t retries = 2;
   bool skips_failures = false;
   /// Its instances live in worker processes.

@@ -19,6 +19,7 @@
 #include "runtime/pipeline/stretching_queues.hpp"
 #include "runtime/pipeline/toml_settings.hpp"
 #include "runtime/scheduling/policy_choice.hpp"
+#include "runtime/serving/request_paths.hpp"
 
 namespace spillway {
 namespace {
@@ -112,6 +113,7 @@ struct draft {
     read_header(*described.document.find("pipeline"), planned, catalog);
     entries = read_stages(described, catalog);
     connect(entries);
+    mark_request_paths(entries);
     for (stage_entry& entry : entries) {
       entry.planned.may_burst = may_burst(entry);
     }

@@ -19,6 +19,8 @@ class stage_maker {
 
   std::unique_ptr<detail::any_stage> operator()() const { return type_->make(with_.get()); }
 
+  [[nodiscard]] options with() const { return with_.get(); }
+
   /// Makes one instance, as `option_source::check` says.
   void check(const option_source::path_observer& read_path) const {
     with_.check([&](const options& with) { type_->make(with); }, read_path);

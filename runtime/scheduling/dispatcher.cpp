@@ -149,7 +149,10 @@ void dispatcher::charge(lane_id lane, std::size_t partition, duration time) {
   const tenancy& of_partition = is_background(lane) ? place.back : place.front;
   const tenancy& terms = is_replica(lane) ? state.terms : of_partition;
   state.held.total += time;
-  devices_[place.device].served[state.work.stage] += time;
+  device_state& device = devices_[place.device];
+  device.served[state.work.stage] += time;
+  device.untallied.total += time;
+  device.untallied.borrowed += terms.borrowed ? time : 0ns;
   (terms.borrowed ? state.held.borrowed : partitions_[terms.payer].owned[state.work.stage]) += time;
 }
 
@@ -387,6 +390,9 @@ void dispatcher::release(lane_id lane, run_time now) {
              outcome.busy < scaled(elapsed, 0.7)) {
     avoid_background(now);
   }
+  if (on_steps) {
+    on_steps(record_of(lane, now));
+  }
   if (std::exchange(state.helps, nullptr)) {
     flow_.account_help(state.work, state.held, now);
     return;
@@ -440,6 +446,7 @@ void dispatcher::avoid_background(run_time now) {
 
 device_load dispatcher::load(device_id device, run_time now) {
   charge(now);
+  tally_time(devices_[device], now);
   device_load result{.now = now};
   for (stage_id stage = 0; stage < plan_.stages.size(); ++stage) {
     result.stages.push_back(

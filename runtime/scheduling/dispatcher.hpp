@@ -1,12 +1,14 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <vector>
 
 #include "runtime/flow/node_flow.hpp"
+#include "runtime/observation/step_record.hpp"
 #include "runtime/scheduling/policy.hpp"
 
 namespace spillway {
@@ -94,6 +96,10 @@ class dispatcher {
   void forbid_background() { background_from_ = never; }
 
   device_load load(device_id device, run_time now);
+  void add_device_time(node_progress& to, run_time now);
+
+  /// If set, it is called as each lane's work ends.
+  std::function<void(const step_record&)> on_steps;
 
  private:
   /// On what terms a lane has a partition.
@@ -150,6 +156,10 @@ class dispatcher {
     std::vector<std::size_t> rounds;
     /// While a group claims this GPU: when that expects to have the rest.
     std::optional<run_time> claimed_for;
+    device_time time;
+    /// In partitions, since `tallied_until`.
+    occupancy untallied;
+    run_time tallied_until{};
   };
 
   struct partition_state {
@@ -227,6 +237,9 @@ class dispatcher {
   [[nodiscard]] bool is_barred_to_replicas(std::size_t partition, const grant& under) const;
   [[nodiscard]] bool may_gather(stage_id stage) const;
   lane_id seat_replica(const choice& chosen, std::vector<order>& orders);
+
+  static void tally_time(device_state& device, run_time now);
+  [[nodiscard]] step_record record_of(lane_id lane, run_time now) const;
 
   void form_groups(int rank);
   /// Where the stage's instances are, whose steps use that device.

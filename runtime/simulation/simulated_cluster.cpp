@@ -111,6 +111,7 @@ coordinator simulated_cluster::verdict() const {
   for (int round = 0; round == 0 || (round < 3 && judge.status() == run_status::running); ++round) {
     for (const auto& node : nodes_) {
       node_progress progress = node->flow.progress(world_.now);
+      node->lanes.add_device_time(progress, world_.now);
       progress.messages_received += node->rank == 0 ? network_.joined() : 0;
       judge.receive(node->rank, node_update{std::move(progress)}, {});
     }

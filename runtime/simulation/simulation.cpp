@@ -60,6 +60,16 @@ std::vector<duration> gpu_time_by_node(simulated_cluster& cluster) {
   return busy;
 }
 
+void record_steps(simulated_cluster& cluster, step_trace& trace) {
+  trace.begin_generation();
+  for (int rank = 0; rank < cluster.planned().nodes(); ++rank) {
+    cluster.node(rank).lanes.on_steps =
+        [&trace, shown = cluster.planned().cluster.launch_rank(rank)](const step_record& steps) {
+          trace.add(shown, steps);
+        };
+  }
+}
+
 duration span_of(const plan& planned, const std::vector<node_progress>& nodes) {
   run_history alone;
   add_generation(alone, planned, nodes, cores_of(planned));
@@ -172,6 +182,9 @@ json simulation::run_steps(const std::filesystem::path& folder) {
         counts_in(point.value_or(restore_point()), plan_.stages.size());
     simulated_cluster cluster(plan_, settings_.cluster.timing(ranks_), settings_.seed, point,
                               folder);
+    if (settings_.trace) {
+      record_steps(cluster, *settings_.trace);
+    }
     cluster.on_commit = [&](const commit& whole) {
       add_commit(*point, whole, plan_.stages.size());
     };

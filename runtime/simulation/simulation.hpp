@@ -4,6 +4,7 @@
 #include <memory>
 #include <spillway/pipeline.hpp>
 
+#include "runtime/observation/step_trace.hpp"
 #include "runtime/pipeline/planner.hpp"
 #include "runtime/simulation/cluster_file.hpp"
 #include "runtime/simulation/stage_behaviour.hpp"
@@ -20,6 +21,8 @@ struct simulation_settings {
   run_time until = never;
   /// Asked now and then. True ends the simulation at once.
   std::function<bool()> is_interrupted = [] { return false; };
+  /// Gets the steps, unless it is null.
+  std::shared_ptr<step_trace> trace = {};
 };
 
 /// A whole run of a pipeline in virtual time, through any losses of nodes.

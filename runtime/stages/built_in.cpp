@@ -9,6 +9,7 @@
 #include <stdexcept>
 
 #include "runtime/pipeline/suggestion.hpp"
+#include "runtime/serving/http_stages.hpp"
 
 namespace spillway {
 namespace {
@@ -57,6 +58,7 @@ class fault {
 void add_built_in_stages(registry& stages) {
   add_burn(stages);
   add_files(stages);
+  add_http_stages(stages);
   add_jsonl(stages);
   add_ports(stages);
   add_rows(stages);

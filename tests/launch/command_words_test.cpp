@@ -98,9 +98,12 @@ TEST(shell_line, gives_a_shell_every_word_unchanged) {
 
 TEST(host_file, is_read_as_people_save_it) {
   const scratch_folder folder;
-  for (const char* text : {"a\nb1\nb2\n", "\xEF\xBB\xBF" "a\r\n\r\nb1\r\nb2", "a, b[1-2]\n",
-                           "# ours\na slots=4\n b1\tslots=4 # slow\nb2\n"}) {
-    EXPECT_EQ(deploy::read_host_file(folder.write("hosts", text)), (words{"a", "b1", "b2"})) << text;
+  for (const char* text : {"a\nb1\nb2\n",
+                           "\xEF\xBB\xBF"
+                           "a\r\n\r\nb1\r\nb2",
+                           "a, b[1-2]\n", "# ours\na slots=4\n b1\tslots=4 # slow\nb2\n"}) {
+    EXPECT_EQ(deploy::read_host_file(folder.write("hosts", text)), (words{"a", "b1", "b2"}))
+        << text;
   }
   for (const char* text : {"a\n-oProxyCommand\n", "a\n$(id)\n", "a\nb[2-1]\n"}) {
     EXPECT_THAT([&] { deploy::read_host_file(folder.write("hosts", text)); },

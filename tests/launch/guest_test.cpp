@@ -15,7 +15,8 @@ class container_limits : public command_fixture, public testing::WithParamInterf
     const std::string bytes = fmt::format("{}\n", container_bytes);
     if (GetParam() == 2) {
       root.write("proc/self/cgroup", "0::/pod/main\n");
-      root.write("proc/self/mountinfo", "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 none rw\n");
+      root.write("proc/self/mountinfo",
+                 "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 none rw\n");
       root.write("sys/fs/cgroup/pod/cpu.max", "100000 100000\n");
       root.write("sys/fs/cgroup/pod/memory.max", "max\n");
       root.write("sys/fs/cgroup/pod/main/cpu.max", "max 100000\n");

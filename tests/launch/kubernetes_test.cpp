@@ -36,10 +36,11 @@ class on_kubernetes : public cluster_fixture {
         .out;
   }
 
-  [[nodiscard]] std::filesystem::path folder_for(const json& volume, const std::string& host) const {
-    const std::filesystem::path made =
-        folder.path() / (volume.contains("persistentVolumeClaim") ? "claim" : host) /
-        volume.at("name").get<std::string>();
+  [[nodiscard]] std::filesystem::path folder_for(const json& volume,
+                                                 const std::string& host) const {
+    const std::filesystem::path made = folder.path() /
+                                       (volume.contains("persistentVolumeClaim") ? "claim" : host) /
+                                       volume.at("name").get<std::string>();
     create_directories(made);
     if (volume.contains("configMap")) {
       const json data = get({"configmap", volume.at("configMap").at("name")}).at("data");
@@ -112,9 +113,9 @@ TEST_F(on_kubernetes, each_kind_of_gpu_is_accepted_and_a_job_ends_with_its_launc
                      folder.write("job.yaml", manifests.out)});
     ASSERT_EQ(applied.status, 0) << applied;
     const json job = json::parse(applied.out).at("items").back();
-    EXPECT_EQ(job.at(json::json_pointer("/spec/template/spec/containers/0/resources/limits") /
-                     resource),
-              "2");
+    EXPECT_EQ(
+        job.at(json::json_pointer("/spec/template/spec/containers/0/resources/limits") / resource),
+        "2");
   }
   for (const int signal : {SIGINT, SIGKILL}) {
     running_command launcher(on_head(launch));

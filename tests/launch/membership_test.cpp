@@ -21,8 +21,8 @@ class live_run : public command_fixture {
 };
 
 TEST_F(live_run, a_node_that_joins_takes_work_and_leaves_on_sigterm) {
-  write_chain("count = 1200", {"work uses = 'burn_and_stamp', with.ms = 4", "colour uses = 'colour'",
-                               "tally uses = 'tally', key = 'colour'"});
+  write_chain("count = 1200", {"work uses = 'burn_and_stamp', with.ms = 4",
+                               "colour uses = 'colour'", "tally uses = 'tally', key = 'colour'"});
   running_command lead(run_words({"--cores=1"}));
   ASSERT_TRUE(under_way());
   running_command joined(join_words());
@@ -65,9 +65,9 @@ TEST_F(live_run, lasting_overflow_adds_a_burst_node_that_leaves_when_idle) {
   write_chain("trace = 'trace.csv'", {"work uses = 'burn_and_stamp', with.ms = 10"});
   const std::string command =
       fmt::format("{} join - --cores 1", deploy::shell_quoted(spillway_program()));
-  running_command lead(run_words({"--cores=1", "--set=pipeline.burst.command=" + command,
-                                  "--set=pipeline.burst.nodes=1", "--set=pipeline.burst.after=500ms",
-                                  "--set=pipeline.burst.idle=1s"}));
+  running_command lead(run_words(
+      {"--cores=1", "--set=pipeline.burst.command=" + command, "--set=pipeline.burst.nodes=1",
+       "--set=pipeline.burst.after=500ms", "--set=pipeline.burst.idle=1s"}));
   ASSERT_TRUE(has_result_from(1)) << lead.err() << read_file(out / "nodes/burst.log");
   ASSERT_TRUE(eventually([&] { return lead.err().find("node 1 has left") != std::string::npos; }))
       << lead.err();
@@ -79,9 +79,9 @@ TEST_F(live_run, lasting_overflow_adds_a_burst_node_that_leaves_when_idle) {
 
 TEST_F(live_run, a_burst_command_that_fails_is_given_up_and_the_run_goes_on) {
   write_chain("seconds = 600", {"work uses = 'burn', with.ms = 10"});
-  running_command lead(run_words({"--cores=1", "--set=pipeline.burst.command=exit 3",
-                                  "--set=pipeline.burst.nodes=1",
-                                  "--set=pipeline.burst.after=100ms"}));
+  running_command lead(
+      run_words({"--cores=1", "--set=pipeline.burst.command=exit 3", "--set=pipeline.burst.nodes=1",
+                 "--set=pipeline.burst.after=100ms"}));
   ASSERT_TRUE(eventually([&] {
     return lead.err().find("exited with status 3, and is not run again") != std::string::npos;
   })) << lead.err();

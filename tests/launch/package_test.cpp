@@ -34,9 +34,10 @@ class packaged : public command_fixture {
   void expect_the_new_projects_results() {
     expect_every_index_once(1000);
     const std::vector<json> rows = results();
-    EXPECT_EQ(std::ranges::find(rows, 27, [](const json& row) { return row.at("number").get<int>(); })
-                  ->at("steps"),
-              111);
+    EXPECT_EQ(
+        std::ranges::find(rows, 27, [](const json& row) { return row.at("number").get<int>(); })
+            ->at("steps"),
+        111);
   }
 
   fs::path project = folder.path() / "my project";

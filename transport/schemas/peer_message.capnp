@@ -291,6 +291,13 @@ struct StageProgress {
   retried @11 :UInt64;
   dropped @12 :UInt64;
   profile @13 :StageProfile;
+  lacksLeader @14 :Bool;
+  lastFailure @15 :Text;
+}
+
+struct DeviceTime {
+  owned @0 :Tally;
+  borrowed @1 :Tally;
 }
 
 struct NodeProgress {
@@ -304,6 +311,8 @@ struct NodeProgress {
   waits @7 :List(Text);
   energyJoules @8 :Float64;
   underWay @9 :Bool;
+  devices @10 :List(DeviceTime);
+  devicesUntil @11 :Int64;
 }
 
 struct NodeUpdate {

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "deploy/http/http_server.hpp"
+
+namespace spillway::deploy {
+
+/// The refusal, if the caller may not use the port.
+std::optional<http_response> check_access(const http_exchange& exchange, const http_port& port);
+
+}  // namespace spillway::deploy

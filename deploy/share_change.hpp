@@ -1,0 +1,23 @@
+#pragma once
+
+#include <spillway/task.hpp>
+#include <string>
+#include <vector>
+
+#include "runtime/pipeline/planner.hpp"
+
+// Shares that change while a run lives. `amendments` are settings as `--set` has them.
+namespace spillway::deploy {
+
+std::vector<std::string> with_share(std::vector<std::string> amendments, const std::string& stage,
+                                    double share);
+overrides amended(overrides changes, const std::vector<std::string>& amendments);
+
+/// So nodes can go from one to the other as they run.
+bool differ_in_shares_alone(const plan& one, const plan& other);
+
+json pack_shares(const plan& from);
+/// `to` differs from the packed plan in its shares alone.
+void apply_shares(const json& packed, plan& to);
+
+}  // namespace spillway::deploy

@@ -1,0 +1,69 @@
+// The part of stage_runner for stages that serve requests.
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "runtime/data/lineage.hpp"
+#include "runtime/execution/stage_runner.hpp"
+#include "runtime/serving/request_field.hpp"
+
+namespace spillway {
+
+bool stage_runner::shed_withdrawn() {
+  call_frame& frame = *actor_->frame_;
+  const withdrawn_requests* withdrawn = lane_->withdrawn();
+  const auto is_withdrawn = [&](const task& input) {
+    const auto number = request_number(input);
+    return number && withdrawn->contains(*number);
+  };
+  // Replicas must all make the same calls.
+  if (withdrawn == nullptr || frame.call != stage_call::step || frame.collected ||
+      planned_.replicated || std::ranges::none_of(frame.inputs.tasks, is_withdrawn)) {
+    return false;
+  }
+  if (frame.made) {
+    // A generator's inputs must stay where they are, and state must not be left half changed.
+    if (planned_.kind.is_stateful || frame.deferral != 0 ||
+        !std::ranges::all_of(frame.inputs.tasks, is_withdrawn)) {
+      return false;
+    }
+    frame.work = {};
+    frame.resume_at = {};
+  }
+  step_inputs all = std::exchange(frame.inputs, {});
+  const bool goes_whole = planned_.gather.has_value();
+  for (std::size_t position = 0; position < all.size(); ++position) {
+    step_inputs& to = goes_whole || is_withdrawn(all.tasks[position]) ? shed_ : frame.inputs;
+    to.add(std::move(all.tasks[position]), std::move(all.records[position]));
+  }
+  frame.made = frame.inputs.size() == 0;
+  return frame.made;
+}
+
+void stage_runner::answer_unserved(const step_inputs& inputs, stint& work) {
+  for (std::size_t position = 0; position < inputs.size(); ++position) {
+    const task& input = inputs.tasks[position];
+    const input_record& record = inputs.records[position];
+    const bool is_lost =
+        planned_.must_pass_on_requests && record.outputs == 0 &&
+        (!planned_.gather ||
+         (position == 0 && std::ranges::all_of(inputs.records, [](const input_record& part) {
+            return part.outputs == 0;
+          })));
+    if ((!skipped_for_ && !is_lost) || !request_number(input)) {
+      continue;
+    }
+    task failure = failure_of_request(
+        input, skipped_for_ && input_was_wrong_ ? 400 : 500,
+        skipped_for_ ? fmt::format(R"(stage "{}" failed: {})", planned_.name, *skipped_for_)
+                     : fmt::format(R"(stage "{}" emitted nothing for it)", planned_.name));
+    const std::size_t bytes = detail::task_access::weight_bytes(failure);
+    work.results.deliveries.emplace_back(
+        *planned_.reply, parcel{.item = std::move(failure),
+                                .bytes = bytes,
+                                .epoch = planned_.kind.is_stateful ? work.epoch : record.epoch});
+  }
+}
+
+}  // namespace spillway

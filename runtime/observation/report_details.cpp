@@ -1,0 +1,91 @@
+#include "runtime/observation/report_details.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace spillway {
+namespace {
+
+/// A page could show no more, and a simulated cluster may have thousands.
+constexpr std::size_t most_timelines = 256;
+
+void add_stage_details(json& to, const plan& planned, const planned_stage& stage,
+                       const stage_progress& total) {
+  to["from"] = to["follows"] = json::array();
+  for (const stage_id input : stage.inputs) {
+    to["from"].push_back(planned.stages[input].name);
+  }
+  for (const followed_output& leader : stage.follows) {
+    to["follows"].push_back(planned.stages[leader.stage].name);
+  }
+  if (stage.share) {
+    to["share"] = *stage.share;
+  }
+  if (stage.deadline) {
+    to["deadline_ms"] = 1000 * to_seconds(*stage.deadline);
+  }
+  if (!total.last_failure.empty()) {
+    to["last_failure"] = total.last_failure;
+  }
+  to["latency_buckets"] = describe_buckets(total.latency);
+}
+
+/// In hundredths of the device, for each stretch up to `end`.
+json percentages(tally time, std::uint64_t shift, run_time end) {
+  time.widen_to(shift);
+  const auto last = static_cast<std::uint64_t>(end.count());
+  json parts = json::array();
+  for (std::uint64_t from = 0; from < last; from += time.stretch()) {
+    const std::uint64_t sum = parts.size() < time.sums.size() ? time.sums[parts.size()] : 0;
+    const double part =
+        static_cast<double>(sum) / static_cast<double>(std::min(time.stretch(), last - from));
+    parts.push_back(std::lround(100 * std::min(part, 1.0)));
+  }
+  return parts;
+}
+
+double seconds_in(const tally& time) {
+  return static_cast<double>(std::reduce(time.sums.begin(), time.sums.end())) / 1e9;
+}
+
+}  // namespace
+
+json describe_buckets(const latency_histogram& times) {
+  json up_to = json::array();
+  for (const double bound : {0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1,
+                             0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0}) {
+    up_to.push_back({bound, times.count_up_to(scaled(std::chrono::seconds(1), bound))});
+  }
+  return {{"count", times.count()}, {"sum_seconds", times.sum_seconds()}, {"up_to", up_to}};
+}
+
+void add_details(json& report, const plan& planned, const run_history& whole) {
+  for (stage_id id = 0; id < planned.stages.size(); ++id) {
+    json& stage = report["stages"][planned.stages[id].name];
+    add_stage_details(stage, planned, planned.stages[id], whole.stages[id]);
+    if (report.at("status") == "running") {
+      stage["ready"] = whole.stages[id].profile.starts.count > 0 && !whole.stages[id].lacks_leader;
+    }
+  }
+  tally clock;
+  clock.add(whole.devices_until.count(), 0);
+  report["devices_until_seconds"] = to_seconds(whole.devices_until);
+  report["devices"] = json::array();
+  for (const auto& [place, time] : whole.devices) {
+    const auto [rank, device] = place;
+    json described{{"node", rank},
+                   {"name", device == host_device_id ? "cpu" : fmt::format("gpu{}", device - 1)},
+                   {"owned_seconds", seconds_in(time.owned)},
+                   {"borrowed_seconds", seconds_in(time.borrowed)}};
+    if (report["devices"].size() < most_timelines) {
+      described["stretch_seconds"] = static_cast<double>(clock.stretch()) / 1e9;
+      described["owned_percent"] = percentages(time.owned, clock.shift, whole.devices_until);
+      described["borrowed_percent"] = percentages(time.borrowed, clock.shift, whole.devices_until);
+    }
+    report["devices"].push_back(std::move(described));
+  }
+}
+
+}  // namespace spillway

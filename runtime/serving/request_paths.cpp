@@ -1,0 +1,162 @@
+#include "runtime/serving/request_paths.hpp"
+
+#include <fmt/format.h>
+
+#include <set>
+
+#include "runtime/pipeline/stage_maker.hpp"
+
+namespace spillway {
+namespace {
+
+bool is_http(const planned_stage& stage) { return stage.uses == "http"; }
+bool is_reply(const planned_stage& stage) { return stage.uses == "reply"; }
+
+served_model model_of(const planned_stage& source) {
+  return served_model::from(source.make.target<stage_maker>()->with());
+}
+
+void check_end_of_path(const stage_entry& entry) {
+  for (const char* key : {"isolation", "timeout", "key", "gather", "ordered", "replicas"}) {
+    if (entry.find(key)) {
+      entry.refuse(
+          key, fmt::format("`{}` cannot apply to a stage that uses \"{}\". Give it to a "
+                           "stage between that and its {}.",
+                           key, entry.planned.uses, is_http(entry.planned) ? "reply" : "source"));
+    }
+  }
+}
+
+/// By stage, how many ways lead to it from `source`.
+std::vector<double> ways_from(stage_id source, const std::vector<stage_entry>& entries) {
+  std::vector<double> ways(entries.size());
+  ways[source] = 1;
+  for (stage_id id = source; id < entries.size(); ++id) {
+    for (const stage_id input : entries[id].planned.inputs) {
+      ways[id] += ways[input];
+    }
+  }
+  return ways;
+}
+
+/// By stage, how many ways lead from it to any reply. `replies` gets one of those for each.
+std::vector<double> ways_to_replies(const std::vector<stage_entry>& entries,
+                                    std::vector<stage_id>& replies) {
+  std::vector<double> ways(entries.size());
+  replies.resize(entries.size());
+  for (stage_id id = entries.size(); id-- > 0;) {
+    if (is_reply(entries[id].planned)) {
+      ways[id] = 1;
+      replies[id] = id;
+    }
+    for (const stage_id input : entries[id].planned.inputs) {
+      ways[input] += ways[id];
+      replies[input] = ways[id] > 0 ? replies[id] : replies[input];
+    }
+  }
+  return ways;
+}
+
+void mark_on_path(stage_entry& entry, stage_id reply, bool is_only_way) {
+  planned_stage& stage = entry.planned;
+  if (stage.drops_oldest) {
+    entry.refuse("when_full",
+                 "it serves requests, and a dropped one would get no answer. Remove `when_full`: "
+                 "the server refuses what there is no room for.");
+  }
+  if (stage.kind.is_source || is_reply(stage)) {
+    return;
+  }
+  stage.must_pass_on_requests =
+      (!stage.reply || stage.must_pass_on_requests) && is_only_way && stage.gathered_by.empty();
+  stage.reply = reply;
+  // One caller's bad input must not end everybody's service.
+  stage.skips_failures = stage.skips_failures || !(entry.find("on_failure") || stage.replicated);
+}
+
+std::size_t instances_of(const planned_stage& stage) {
+  std::size_t count = 0;
+  for (const std::vector<seat>& on_node : stage.seats) {
+    count += on_node.empty() ? 0 : on_node.front().instances;
+  }
+  return std::min(count, stage.instances.value_or(count));
+}
+
+void add_stage(served_model& model, const planned_stage& stage) {
+  model.stages.push_back(stage.name);
+  model.deadline = std::max(model.deadline, stage.deadline);
+  // A batch that waits to fill is slow for want of requests, not for too many.
+  model.at_once =
+      std::max({model.at_once, instances_of(stage), stage.batch_least > 1 ? 2 * stage.batch : 1});
+  if (!stage.follows.empty()) {
+    model.leader = stage.follows.front().name;
+    model.leader_output = {stage.follows.front().stage, stage.follows.front().output};
+  }
+  if (stage.key && std::ranges::count(stage.inputs, model.source) > 0) {
+    model.keys.push_back(*stage.key);
+  }
+}
+
+}  // namespace
+
+void mark_request_paths(std::vector<stage_entry>& entries) {
+  std::vector<stage_id> replies;
+  const std::vector<double> onward = ways_to_replies(entries, replies);
+  std::vector<bool> is_fed(entries.size());
+  std::set<std::string> names;
+  for (stage_id source = 0; source < entries.size(); ++source) {
+    if (!is_http(entries[source].planned)) {
+      continue;
+    }
+    check_end_of_path(entries[source]);
+    if (const std::string name = model_of(entries[source].planned).name;
+        !names.insert(name).second) {
+      entries[source].refuse("with", fmt::format("another stage serves the model \"{}\"", name));
+    }
+    if (onward[source] == 0) {
+      entries[source].refuse(
+          "uses", R"(its requests would get no answer. Lead them to a stage that uses "reply".)");
+    }
+    const std::vector<double> ways = ways_from(source, entries);
+    for (stage_id id = source; id < entries.size(); ++id) {
+      if (ways[id] * onward[id] > 0) {
+        is_fed[id] = true;
+        mark_on_path(entries[id], replies[id], ways[id] * onward[id] == onward[source]);
+      }
+    }
+  }
+  for (stage_id id = 0; id < entries.size(); ++id) {
+    if (!is_reply(entries[id].planned)) {
+      continue;
+    }
+    check_end_of_path(entries[id]);
+    if (!is_fed[id]) {
+      entries[id].refuse("from",
+                         R"(it has nobody to answer: no stage that uses "http" leads to it)");
+    }
+  }
+}
+
+std::vector<served_model> models_of(const plan& planned) {
+  std::vector<served_model> models;
+  for (stage_id source = 0; source < planned.stages.size(); ++source) {
+    if (!is_http(planned.stages[source])) {
+      continue;
+    }
+    served_model& model = models.emplace_back(model_of(planned.stages[source]));
+    model.source = source;
+    std::set<stage_id> reached{source};
+    for (stage_id id = source + 1; id < planned.stages.size(); ++id) {
+      const planned_stage& stage = planned.stages[id];
+      if ((stage.reply || is_reply(stage)) && std::ranges::any_of(stage.inputs, [&](stage_id from) {
+            return reached.contains(from);
+          })) {
+        reached.insert(id);
+        add_stage(model, stage);
+      }
+    }
+  }
+  return models;
+}
+
+}  // namespace spillway
