@@ -16,18 +16,6 @@ words joined(words first, const words& second) {
   return first;
 }
 
-words confined_to(std::vector<int> cores) {
-  const std::vector<int> available = gpu::host_device().partitions;
-  if (available.size() < 2) {
-    throw std::runtime_error("the benchmarks need two cores");
-  }
-  for (int& core : cores) {
-    core = available[core];
-  }
-  return {"/usr/bin/env", "CUDA_VISIBLE_DEVICES=", "taskset", "--cpu-list",
-          fmt::to_string(fmt::join(cores, ","))};
-}
-
 double cpu_seconds_of_children() {
   rusage usage{};
   getrusage(RUSAGE_CHILDREN, &usage);
@@ -54,6 +42,18 @@ words peer_line(const settings& chosen, const std::string& peer) {
 }
 
 }  // namespace
+
+words confined_to(std::vector<int> cores) {
+  const std::vector<int> available = gpu::host_device().partitions;
+  if (available.size() < 2) {
+    throw std::runtime_error("the benchmarks need two cores");
+  }
+  for (int& core : cores) {
+    core = available[core];
+  }
+  return {"/usr/bin/env", "CUDA_VISIBLE_DEVICES=", "taskset", "--cpu-list",
+          fmt::to_string(fmt::join(cores, ","))};
+}
 
 fs::path pipeline_file(const std::string& name) {
   return test::source_dir() / "benchmarks/pipelines" / (name + ".toml");

@@ -17,6 +17,9 @@ std::filesystem::path pipeline_file(const std::string& name);
 /// `flags`, and a `--set` for each of `keys`, which are those of stages.
 words setting(const words& keys, words flags = {});
 
+/// Begins a command line that keeps to those positions among the cores, with GPUs hidden.
+words confined_to(std::vector<int> cores);
+
 /// A program that has been started in a scratch folder, with GPUs hidden. Each question waits for
 /// its end, and throws if it has failed.
 class measured_command {

@@ -13,6 +13,7 @@ install(TARGETS spillway spillway_command EXPORT SpillwayTargets)
 install(DIRECTORY runtime/include/spillway TYPE INCLUDE)
 install(DIRECTORY docs TYPE DOC)
 install(FILES README.md TYPE DOC)
+install(FILES deploy/grafana-dashboard.json DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway)
 
 # The build tree is a package too.
 set(built_package ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/cmake/Spillway)
@@ -34,6 +35,7 @@ if(TARGET upscale)
   install(TARGETS upscale DESTINATION ${plugin_folder})
   install(FILES examples/upscale/pipeline.toml
     DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway RENAME demo.toml)
+  install(FILES examples/upscale/serve.toml DESTINATION ${CMAKE_INSTALL_DATADIR}/spillway)
 endif()
 
 if(TARGET tiresias)

@@ -11,6 +11,7 @@
 #include "runtime/host/whole_file.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/serving/json_elements.hpp"
+#include "deploy/share_change.hpp"
 
 namespace spillway::deploy {
 namespace {
@@ -30,7 +31,14 @@ std::string obey_share(invocation& run, const std::string& name, double share) {
     throw pipeline_error(
         fmt::format(R"(the run has no stage "{}". {})", name, suggest(name, names)));
   }
-  run.change_share(name, share);
+  try {
+    run.change_share(name, share);
+  } catch (const pipeline_error& refusal) {
+    // The planner takes the change for a flag, which nobody typed.
+    std::string cause = refusal.what();
+    const std::string place = "--set " + with_share({}, name, share).front() + ": ";
+    throw pipeline_error(cause.erase(0, cause.starts_with(place) ? place.size() : 0));
+  }
   return fmt::format(run.awaits_new_plan()
                          ? fmt::runtime(R"("{}" will have a share of {} once the nodes have )"
                                         "drained and started again, since stages have to move")

@@ -104,6 +104,20 @@ spillway_add_plugin(tensor_stages memory/plugin/tensor_stages.cpp)
 target_link_libraries(tensor_stages PRIVATE spillway_internals)
 add_dependencies(memory_tests spillway_command tensor_stages)
 
+spillway_add_tests(serving)
+spillway_add_plugin(serving_stages serving/plugin/serving_stages.cpp)
+add_dependencies(serving_tests spillway_command serving_stages)
+# These talk to a run with its users' own clients, which `./dev test` installs.
+file(GLOB client_tests CONFIGURE_DEPENDS serving/clients/test_*.py)
+foreach(file IN LISTS client_tests)
+  cmake_path(GET file STEM name)
+  string(REPLACE test_ clients. name ${name})
+  add_test(NAME ${name} COMMAND sh -c [[test -x "$0" || exit 77; exec "$0" "$@"]]
+    ${PROJECT_SOURCE_DIR}/build/clients/bin/python -B -m pytest -q -p no:cacheprovider ${file})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77
+    ENVIRONMENT "CUDA_VISIBLE_DEVICES=;SPILLWAY_PROGRAM=$<TARGET_FILE:spillway_command>")
+endforeach()
+
 spillway_add_tests(replicas)
 spillway_add_plugin(replica_stages replicas/programs/replica_stages.cpp)
 add_dependencies(replicas_tests spillway_command replica_stages)

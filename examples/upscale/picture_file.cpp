@@ -12,6 +12,24 @@
 
 namespace upscale {
 
+namespace {
+
+picture read_either_format(std::FILE* file) {
+  std::string start(4, '\0');
+  if (std::fread(start.data(), 1, start.size(), file) == 0 || std::fseek(file, 0, SEEK_SET) != 0) {
+    throw unusable_file("is empty");
+  }
+  if (start.starts_with("\xFF\xD8\xFF")) {
+    return read_jpeg(file);
+  }
+  if (start == "\x89PNG") {
+    return read_png(file);
+  }
+  throw unusable_file("is neither a JPEG nor a PNG picture");
+}
+
+}  // namespace
+
 void make_durable(const std::filesystem::path& path) {
   const open_file file(std::fopen(path.c_str(), "rb"));
   if (!file || fsync(fileno(file.get())) != 0) {
@@ -33,18 +51,15 @@ picture read_picture(const std::filesystem::path& path) {
   if (!file) {
     throw unusable_file("cannot be opened: " + std::generic_category().message(errno));
   }
-  std::string start(4, '\0');
-  if (std::fread(start.data(), 1, start.size(), file.get()) == 0 ||
-      std::fseek(file.get(), 0, SEEK_SET) != 0) {
+  return read_either_format(file.get());
+}
+
+picture decode_picture(std::span<const std::uint8_t> content) {
+  const open_file file(fmemopen(const_cast<std::uint8_t*>(content.data()), content.size(), "rb"));
+  if (!file) {
     throw unusable_file("is empty");
   }
-  if (start.starts_with("\xFF\xD8\xFF")) {
-    return read_jpeg(file.get());
-  }
-  if (start == "\x89PNG") {
-    return read_png(file.get());
-  }
-  throw unusable_file("is neither a JPEG nor a PNG picture");
+  return read_either_format(file.get());
 }
 
 picture picture_to_decode(std::int64_t width, std::int64_t height) {

@@ -24,6 +24,9 @@ class unusable_file : public std::runtime_error {
 /// comes out white. Throws unusable_file.
 picture read_picture(const std::filesystem::path& path);
 
+/// The same for a file's content.
+picture decode_picture(std::span<const std::uint8_t> content);
+
 /// Waits until a file, or a folder's list of names, would survive a loss of power.
 void make_durable(const std::filesystem::path& path);
 

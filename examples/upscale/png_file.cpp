@@ -131,6 +131,21 @@ bool png_writer::write_some() {
   return false;
 }
 
+std::vector<std::uint8_t> encode_png(const picture& rgb) {
+  png_image image{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<png_uint_32>(rgb.width),
+                  .height = static_cast<png_uint_32>(rgb.height),
+                  .format = PNG_FORMAT_RGB,
+                  .flags = PNG_IMAGE_FLAG_FAST};
+  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
+  std::vector<std::uint8_t> content(size);
+  if (png_image_write_to_memory(&image, content.data(), &size, 0, rgb.samples.data(), 0, nullptr) == 0) {
+    throw std::runtime_error(std::string("cannot encode a PNG: ") + image.message);
+  }
+  content.resize(size);
+  return content;
+}
+
 void write_png(const picture& rgb, const std::filesystem::path& path) {
   png_writer writer(rgb, path);
   while (writer.write_some()) {

@@ -29,5 +29,7 @@ class png_writer {
 };
 
 void write_png(const picture& rgb, const std::filesystem::path& path);
+/// The content of such a file.
+std::vector<std::uint8_t> encode_png(const picture& rgb);
 
 }  // namespace upscale

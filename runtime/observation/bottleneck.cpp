@@ -108,7 +108,7 @@ std::optional<bottleneck> find_bottleneck(const plan& planned,
   if (emitted == 0) {
     return std::nullopt;
   }
-  return bottleneck{source, fmt::format(R"("{}" set the pace: no stage was kept busy.)",
+  return bottleneck{source, fmt::format(R"("{}" set the pace: no stage was kept busy. Feed it faster, or use fewer devices.)",
                                         planned.stages[source].name)};
 }
 

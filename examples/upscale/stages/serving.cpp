@@ -96,40 +96,73 @@ class infer {
   std::uint64_t version_ = 0;
 };
 
+rectangle area_of(const task& tile) {
+  return {tile.field("left"), tile.field("top"), tile_side, tile_side};
+}
+
+/// The picture that one request's tiles were cut from.
+picture joined(const spillway::batch& tiles) {
+  picture input(tiles.front().field("width"), tiles.front().field("height"), 3);
+  for (const task& tile : tiles) {
+    const rectangle area = area_of(tile);
+    const rectangle inside{context_margin, context_margin,
+                           std::min(area.width, input.width - area.left),
+                           std::min(area.height, input.height - area.top)};
+    paste(cropped(to_picture(tile.tensor("rgb")), inside), area.left, area.top, input);
+  }
+  return input;
+}
+
+picture with_detail(picture bicubic, const spillway::batch& tiles) {
+  for (const task& tile : tiles) {
+    add_detail(tile.tensor("detail").values<float>(), area_of(tile), bicubic);
+  }
+  return bicubic;
+}
+
+/// Reads the file that a caller has posted. What it throws, the caller gets as a 400.
+task decode(const task& request) {
+  constexpr std::int64_t most_megapixels = 25;
+  try {
+    const picture photo = decode_picture(request.field("photo").get_binary());
+    if (std::int64_t{photo.width} * photo.height > most_megapixels * 1'000'000) {
+      throw unusable_file("has more than " + std::to_string(most_megapixels) + " megapixels");
+    }
+    return request.derive().remove_field("photo").set_tensor("rgb", to_tensor(photo));
+  } catch (const unusable_file& cause) {
+    throw std::invalid_argument(std::string("the photo ") + cause.what());
+  }
+}
+
+/// Puts the tiles of one request together, as a PNG for its caller.
+task encode(const spillway::batch& tiles) {
+  // Weights change while a photo is served, and the oldest is the version that all of it has seen.
+  task result = std::ranges::min_element(tiles, {}, [](const task& tile) {
+                  return tile.field("versions").front().get<std::uint64_t>();
+                })->derive();
+  result.remove_field("left").remove_field("top").remove_field("node");
+  return result.set_field("upscaled", json::binary(encode_png(with_detail(doubled(joined(tiles)), tiles))));
+}
+
 /// Puts the tiles of one request together, and writes its comparison.
 class render {
  public:
   static inline const stage_traits traits{.writes_files = true};
 
   generator step(const spillway::batch& tiles, context& ctx) {
-    const task& first = tiles.front();
-    picture input(first.field("width"), first.field("height"), 3);
-    for (const task& tile : tiles) {
-      const rectangle area = area_of(tile);
-      const rectangle inside{context_margin, context_margin,
-                             std::min(area.width, input.width - area.left),
-                             std::min(area.height, input.height - area.top)};
-      paste(cropped(to_picture(tile.tensor("rgb")), inside), area.left, area.top, input);
-    }
+    const picture input = joined(tiles);
     const picture bicubic = doubled(input);
     co_yield next_step{};
 
-    picture result = bicubic;
-    for (const task& tile : tiles) {
-      add_detail(tile.tensor("detail").values<float>(), area_of(tile), result);
-    }
-    const picture sheet = comparison(input, bicubic, result);
-    const std::string name = first.field("name");
+    const picture sheet = comparison(input, bicubic, with_detail(bicubic, tiles));
+    const std::string name = tiles.front().field("name");
     png_writer file(sheet, ctx.output_path("pictures/" + name + ".png"));
     do {
       co_yield next_step{};
     } while (file.write_some());
   }
 
- private:
-  static rectangle area_of(const task& tile) {
-    return {tile.field("left"), tile.field("top"), tile_side, tile_side};
-  }
+ 
 };
 
 }  // namespace
@@ -139,6 +172,8 @@ void add_serving(spillway::registry& stages) {
   stages.add("tiles", tiles);
   stages.add<infer>("infer");
   stages.add<render>("render");
+ stages.add("decode", decode);
+ stages.add("encode", encode);
 }
 
 }  // namespace upscale

@@ -1,0 +1,66 @@
+#include <unistd.h>
+
+#include <fstream>
+#include <spillway/spillway.hpp>
+#include <thread>
+
+namespace {
+
+using namespace spillway;
+using namespace std::chrono_literals;
+
+/// Notes its process in the run folder, and counts its inputs as weights.
+class trainer {
+ public:
+  static void start(context& ctx) { std::ofstream(ctx.output_path("trainer.pid")) << getpid(); }
+  task step(const task& /*input*/) { return task().set_field("steps", ++steps_); }
+  [[nodiscard]] task save() const { return task().set_field("steps", steps_); }
+  void restore(const task& state) { steps_ = state.field("steps"); }
+
+ private:
+  int steps_ = 0;
+};
+
+/// Says where each request ran, and in a batch of how many.
+void witness(const batch& requests, context& ctx) {
+  std::this_thread::sleep_for(2ms);
+  for (task request : requests) {
+    ctx.emit(request.set_field("pid", getpid())
+                 .set_field("node", ctx.node())
+                 .set_field("batch", requests.size()));
+  }
+}
+
+/// Notes each request's `tag`, and holds it until the run folder has a file `open`.
+task gate(const task& request, context& ctx) {
+  std::ofstream(ctx.output_path("entered"), std::ios::app)
+      << request.fields().value("tag", "") + '\n';
+  while (!exists(ctx.output_path("open"))) {
+    std::this_thread::sleep_for(2ms);
+  }
+  return request;
+}
+
+/// Does what the request's parameter `do` says.
+std::optional<task> obliging(const task& request) {
+  const std::string wish = request.fields().value("do", "");
+  if (wish == "refuse") {
+    throw std::invalid_argument("not that one");
+  }
+  if (wish == "fail") {
+    throw std::runtime_error("<b>out of order</b>");
+  }
+  if (wish == "crash") {
+    std::abort();
+  }
+  return wish == "drop" ? std::nullopt : std::optional(request);
+}
+
+}  // namespace
+
+SPILLWAY_PLUGIN(stages) {
+  stages.add<trainer>("trainer");
+  stages.add("witness", witness);
+  stages.add("gate", gate);
+  stages.add("obliging", obliging);
+}
