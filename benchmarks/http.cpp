@@ -34,11 +34,13 @@ figures pass_through(const settings& chosen) {
   const words load = wrk("infer.lua", 32, chosen.effort(10, 2));
   listening_run run("http", {});
   run.await_ready();
-  const json own = figures_of(measured_command(aimed_at(run.url() + "/v2/models/echo/infer", load)));
+  const json own =
+      figures_of(measured_command(aimed_at(run.url() + "/v2/models/echo/infer", load)));
   run.drain();
   figures all{bar(chart, "Spillway", own.at("rate")),
               {"p99 in ms", own.at("p99_ms")},
-              at_most("refused or unanswered", number(own.at("refused")) + number(own.at("unanswered")), 0)};
+              at_most("refused or unanswered",
+                      number(own.at("refused")) + number(own.at("unanswered")), 0)};
   if (!chosen.has_peers()) {
     return all;
   }
@@ -51,10 +53,11 @@ figures pass_through(const settings& chosen) {
     best_rate = std::max(best_rate, peer["rate"]);
     best_p99 = std::min(best_p99, peer["p99_ms"]);
   }
-  all.insert(all.end(), {bar(chart, "Ray Serve", best_rate),
-                         {"Ray Serve's p99 in ms", best_p99},
-                         {"requests a second over Ray Serve's", number(own.at("rate")) / best_rate, 10},
-                         at_most("p99 over Ray Serve's", number(own.at("p99_ms")) / best_p99, 1)});
+  all.insert(all.end(),
+             {bar(chart, "Ray Serve", best_rate),
+              {"Ray Serve's p99 in ms", best_p99},
+              {"requests a second over Ray Serve's", number(own.at("rate")) / best_rate, 10},
+              at_most("p99 over Ray Serve's", number(own.at("p99_ms")) / best_p99, 1)});
   return all;
 }
 
@@ -63,7 +66,8 @@ figures overload(const settings& chosen) {
   listening_run run("http", {});
   run.await_ready();
   const std::string url = run.url() + "/v2/models/slow/infer";
-  const double capacity = figures_of(measured_command(aimed_at(url, wrk("infer.lua", 4, 3)))).at("rate");
+  const double capacity =
+      figures_of(measured_command(aimed_at(url, wrk("infer.lua", 4, 3)))).at("rate");
 
   // With long random gaps on many connections, arrivals do not depend on the answers.
   words line = aimed_at(url, wrk("infer.lua", static_cast<int>(3.1 * capacity), seconds));
@@ -91,7 +95,8 @@ figures overload(const settings& chosen) {
 
 /// Drift cancels, as the order is A B B A.
 figures watching(const settings& chosen) {
-  const words flags = setting({fmt::format("input.with.count={}", chosen.effort(2'000'000, 500'000))});
+  const words flags =
+      setting({fmt::format("input.with.count={}", chosen.effort(2'000'000, 500'000))});
   const auto plain = [&] { return number(report_of("overhead", flags).at("seconds")); };
   const auto watched = [&] {
     listening_run run("overhead", flags);
@@ -104,7 +109,8 @@ figures watching(const settings& chosen) {
   words traced = flags;
   traced.emplace_back("--trace");
   return {at_most("time while watched and scraped, over without", with / without, 1.05),
-          {"time with --trace, over without", 2 * number(report_of("overhead", traced).at("seconds")) / without}};
+          {"time with --trace, over without",
+           2 * number(report_of("overhead", traced).at("seconds")) / without}};
 }
 
 figures idle_server(const settings& chosen) {
@@ -114,8 +120,9 @@ figures idle_server(const settings& chosen) {
   const double before = run.cpu_seconds();
   std::this_thread::sleep_for(std::chrono::seconds(seconds));
   const double used = run.cpu_seconds() - before;
-  const double request = std::stod(curl({"--output", "/dev/null", "--write-out", "%{time_total}", "--data",
-                                         R"({"inputs": []})", run.url() + "/v2/models/echo/infer"}));
+  const double request =
+      std::stod(curl({"--output", "/dev/null", "--write-out", "%{time_total}", "--data",
+                      R"({"inputs": []})", run.url() + "/v2/models/echo/infer"}));
   return {at_most("percent of a core, for two idle nodes and the server", 100 * used / seconds, 2),
           at_most("ms for the next request", 1000 * request, 100)};
 }
@@ -123,8 +130,10 @@ figures idle_server(const settings& chosen) {
 figures steering(const settings& /*chosen*/) {
   listening_run run("http", {"--nodes", "2"});
   run.await_ready();
-  const measured_command load(aimed_at(run.url() + "/v2/models/slow/infer", wrk("infer.lua", 2, 200)));
-  const double to_share = measured_command({test::spillway_program(), "share", run.out(), "work", "0.5"}).seconds();
+  const measured_command load(
+      aimed_at(run.url() + "/v2/models/slow/infer", wrk("infer.lua", 2, 200)));
+  const double to_share =
+      measured_command({test::spillway_program(), "share", run.out(), "work", "0.5"}).seconds();
   const double to_drain = seconds_of([&] {
     measured_command({test::spillway_program(), "drain", run.out(), "1"}).result();
     if (!test::eventually([&] { return !exists(run.out() / "nodes/1.pid"); })) {

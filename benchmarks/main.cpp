@@ -25,7 +25,7 @@ std::vector<benchmark> all_benchmarks() {
   add_width_benchmarks(all);
   add_recovery_benchmarks(all);
   add_actor_benchmarks(all);
- add_http_benchmarks(all);
+  add_http_benchmarks(all);
 #ifdef SPILLWAY_HAS_EXAMPLES
   add_example_benchmarks(all);
   add_gpu_benchmarks(all);

@@ -122,7 +122,8 @@ class examination {
     if (request.target.hosts.empty()) {
       throw pipeline_error("--via ssh needs --hosts or --hostfile");
     }
-    const command_words doctor = request.program() + command_words{"doctor", "--interface", flags_.interface};
+    const command_words doctor =
+        request.program() + command_words{"doctor", "--interface", flags_.interface};
     for (const std::string& host : request.target.hosts) {
       ask(host, deploy::over_ssh(request.target, host, doctor), "",
           "If it was not examined: ssh must log in without asking anything, and find Spillway on "

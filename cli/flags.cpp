@@ -8,8 +8,6 @@
 
 namespace spillway::cli {
 
-
-
 CLI::Validator count_up_to(int most) {
   return {[most](const std::string& given) {
             int count = 0;

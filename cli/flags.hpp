@@ -11,8 +11,6 @@ namespace spillway::cli {
 /// What the parsed command does. It returns the exit status.
 using action = std::function<int()>;
 
-
-
 /// Accepts plain decimal numbers alone: CLI11 would read 010 as eight.
 CLI::Validator count_up_to(int most);
 

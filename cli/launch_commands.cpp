@@ -235,7 +235,8 @@ void add_flags_of_launch(CLI::App& command, typed_flags& flags) {
 /// The nodes are given the flags alone, and would build another pipeline without the rest.
 void expect_no_arguments_of_its_own(const std::vector<std::string>& passed_on) {
   const std::string typed = read_whole("/proc/self/cmdline").value_or("");
-  if (std::ranges::count(typed, '\0') != std::ssize(passed_on) + std::ssize(deploy::own_command()) - 1) {
+  if (std::ranges::count(typed, '\0') !=
+      std::ssize(passed_on) + std::ssize(deploy::own_command()) - 1) {
     throw pipeline_error(
         "this program has arguments of its own, which --via cannot pass on. Start it under mpirun "
         "with --via mpi, or on each other host with --join.");

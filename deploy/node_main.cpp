@@ -57,9 +57,11 @@ void leave_on_request() {
 void state_own_share(const node_settings& settings) {
   setenv("OMP_NUM_THREADS", std::to_string(settings.cores.size()).c_str(), 0);
   if (!settings.interfaces.empty()) {
-    setenv("NCCL_SOCKET_IFNAME", fmt::format("={}", fmt::join(settings.interfaces, ",")).c_str(), 0);
+    setenv("NCCL_SOCKET_IFNAME", fmt::format("={}", fmt::join(settings.interfaces, ",")).c_str(),
+           0);
   }
-  setenv("GLOO_SOCKET_IFNAME", settings.interfaces.empty() ? "lo" : settings.interfaces[0].c_str(), 0);
+  setenv("GLOO_SOCKET_IFNAME", settings.interfaces.empty() ? "lo" : settings.interfaces[0].c_str(),
+         0);
 }
 
 /// Lets the launcher tell a frozen node from a busy one, from before it starts until it exits.

@@ -8,10 +8,10 @@
 #include <spillway/error.hpp>
 #include <thread>
 
+#include "deploy/share_change.hpp"
 #include "runtime/host/whole_file.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/serving/json_elements.hpp"
-#include "deploy/share_change.hpp"
 
 namespace spillway::deploy {
 namespace {

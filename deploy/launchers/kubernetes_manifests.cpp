@@ -179,7 +179,8 @@ file_trees move_into_pod(launch_request& request, pipeline_source& in_pod, kuber
   packed_kit packed = pack_kit(*request.source, most_file_bytes, true);
   const auto look_in_image = [&](kit_item& plugin) {
     if (const std::string name = std::filesystem::path(plugin.path).stem();
-        plugin.root.empty() && plugin.path.starts_with('/') && name.starts_with("lib") && plugin.path.ends_with(".so")) {
+        plugin.root.empty() && plugin.path.starts_with('/') && name.starts_with("lib") &&
+        plugin.path.ends_with(".so")) {
       plugin.path = name.substr(3);
       job.left_out.push_back(fmt::format("/usr/lib/spillway/{}.so", name));
     }
@@ -201,9 +202,10 @@ file_trees move_into_pod(launch_request& request, pipeline_source& in_pod, kuber
     request.run_flags.push_back("--set=" + setting);
   }
   in_pod.file = path_in_pod(packed.kit.file);
-  request.target.command = request.target.command.empty()
-                               ? std::filesystem::path(request.program().front()).filename().string()
-                               : request.target.command;
+  request.target.command =
+      request.target.command.empty()
+          ? std::filesystem::path(request.program().front()).filename().string()
+          : request.target.command;
   request.source = &in_pod;
   return std::move(packed.trees);
 }

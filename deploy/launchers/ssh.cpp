@@ -32,7 +32,8 @@ std::vector<std::string> ssh_hosts(launch_request& request) {
 
 /// An agent is given all else by the lead.
 command_words agent_words(const launch_request& request) {
-  command_words words = request.program() + (request.is_program() ? command_words{"--join=-"} : command_words{"join", "-"});
+  command_words words = request.program() + (request.is_program() ? command_words{"--join=-"}
+                                                                  : command_words{"join", "-"});
   for (const std::string& flag : request.all_run_flags()) {
     if (flag.starts_with("--cores=") || flag.starts_with("--interface=") ||
         flag.starts_with("--node-timeout=")) {

@@ -139,7 +139,8 @@ std::vector<std::uint8_t> encode_png(const picture& rgb) {
                   .flags = PNG_IMAGE_FLAG_FAST};
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
   std::vector<std::uint8_t> content(size);
-  if (png_image_write_to_memory(&image, content.data(), &size, 0, rgb.samples.data(), 0, nullptr) == 0) {
+  if (png_image_write_to_memory(&image, content.data(), &size, 0, rgb.samples.data(), 0, nullptr) ==
+      0) {
     throw std::runtime_error(std::string("cannot encode a PNG: ") + image.message);
   }
   content.resize(size);

@@ -167,9 +167,10 @@ json json_from(py::handle value, int depth) {
   if (!PyDict_Check(raw)) {
     const py::object plain = package_member("_trees", "as_plain")(value);
     if (plain.ptr() == Py_NotImplemented) {
-      throw py::type_error(fmt::format(
-          "it has a {}, and can have only tensors, numbers, text, bytes, and lists and dicts of those",
-          type_name(value)));
+      throw py::type_error(
+          fmt::format("it has a {}, and can have only tensors, numbers, text, bytes, and lists and "
+                      "dicts of those",
+                      type_name(value)));
     }
     return json_from(plain, depth + 1);
   }

@@ -30,12 +30,13 @@ class package_host final : public python_host {
   python_stage find_stage(const setting_reader& uses, const setting& table) override {
     json keys = json_of(table);
     if (const setting* memory = table.find("memory")) {
-      keys["memory"] = setting_reader(*memory, "stage \"" + table.key() + "\": memory").byte_count();
+      keys["memory"] =
+          setting_reader(*memory, "stage \"" + table.key() + "\": memory").byte_count();
     }
     python_stage found;
     refusing(uses, [&] {
-      const py::tuple answer =
-          package_member("_host", "find_stage")(uses.text(), table.key(), folder_of(uses), to_python(keys));
+      const py::tuple answer = package_member("_host", "find_stage")(
+          uses.text(), table.key(), folder_of(uses), to_python(keys));
       found = stage_from(answer[0]);
       found.modules = answer[1].cast<python_modules>();
     });
@@ -67,7 +68,8 @@ class package_host final : public python_host {
 };
 
 /// `stages` has each one's name, keys, and the file and line that added it.
-pipeline describe_pipeline(const std::string& name, const py::dict& header, const py::list& stages) {
+pipeline describe_pipeline(const std::string& name, const py::dict& header,
+                           const py::list& stages) {
   const place whole("pipeline \"" + name + '"');
   detail::description described{setting::table(whole), name};
   described.document.set("pipeline", setting_from(json_from(header), whole));
@@ -110,8 +112,8 @@ class plain_display final : public deploy::launch_observer {
 py::tuple lead(const pipeline& stages, const std::filesystem::path& out, int nodes, int cores,
                std::optional<std::string> memory, bool resume) {
   if (nodes < 1 || nodes > max_nodes || cores < 0 || cores > deploy::max_cores_per_node) {
-    throw pipeline_error(fmt::format("nodes must be from 1 to {}, and cores from 1 to {}", max_nodes,
-                                     deploy::max_cores_per_node));
+    throw pipeline_error(fmt::format("nodes must be from 1 to {}, and cores from 1 to {}",
+                                     max_nodes, deploy::max_cores_per_node));
   }
   plain_display display(nodes);
   json report;
@@ -166,8 +168,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("lead", lead);
   module.def("run_command", run_command);
   module.def("committed_in", committed_in);
-  module.def("address_of",
-             [](const std::string& interface) { return deploy::interface_named(interface).address; });
+  module.def("address_of", [](const std::string& interface) {
+    return deploy::interface_named(interface).address;
+  });
   // Python's own copy of the environment lacks what a node has set since.
   module.def("getenv", [](const char* name) -> const char* { return std::getenv(name); });
   module.def("offer_host", [] {

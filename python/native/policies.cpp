@@ -160,10 +160,10 @@ class python_job_policy final : public job_policy {
   py::object show(const job& each) {
     shown_job& known = shown_[&each];
     if (!known.object || known.name != each.name || known.submitted != each.submitted) {
-      known = {each.name, each.submitted,
-               hold(value_of("Job", to_python(std::string_view(each.name)),
-                             to_seconds(each.submitted), each.width,
-                             seconds_or_none(each.deadline), to_python(each.fields)))};
+      known = {
+          each.name, each.submitted,
+          hold(value_of("Job", to_python(std::string_view(each.name)), to_seconds(each.submitted),
+                        each.width, seconds_or_none(each.deadline), to_python(each.fields)))};
     }
     return *known.object;
   }
@@ -189,8 +189,9 @@ class python_placement final : public placement_policy {
   spot place(const demand& wanted, std::span<const node_room> nodes,
              std::span<const std::size_t> feasible) override {
     return in_python([&] {
-      const py::object chosen = own_->attr("place")(
-          show_demand(wanted), show(nodes), list_of(feasible, [](std::size_t each) { return each; }));
+      const py::object chosen =
+          own_->attr("place")(show_demand(wanted), show(nodes),
+                              list_of(feasible, [](std::size_t each) { return each; }));
       return spot{chosen.attr("node").cast<std::size_t>(), chosen.attr("gpu").cast<std::size_t>()};
     });
   }

@@ -27,7 +27,8 @@ class python_instance final : public detail::any_stage {
   explicit python_instance(py::object instance) : instance_(hold(std::move(instance))) {}
 
   void start(context& ctx) override {
-    in_python([&] { instance_->attr("start")(py::cast(&ctx, py::return_value_policy::reference)); });
+    in_python(
+        [&] { instance_->attr("start")(py::cast(&ctx, py::return_value_policy::reference)); });
   }
   generator produce(context& /*ctx*/) override { return call("produce"); }
   generator step(const batch& inputs, context& /*ctx*/) override { return call("step", inputs); }
@@ -116,12 +117,11 @@ void bind_context(py::module_& module) {
       .def("latest", &context::latest, unlocked())
       .def("version", &context::version, unlocked())
       .def("width", &context::width)
-      .def(
-          "parallel_for",
-          [](context& ctx, std::size_t count, const py::function& body) {
-            const py::gil_scoped_release others_may_run;
-            ctx.parallel_for(count, [&](std::size_t number) { in_python([&] { body(number); }); });
-          })
+      .def("parallel_for",
+           [](context& ctx, std::size_t count, const py::function& body) {
+             const py::gil_scoped_release others_may_run;
+             ctx.parallel_for(count, [&](std::size_t number) { in_python([&] { body(number); }); });
+           })
       .def("gpu", [](const context& ctx) { return ctx.on_gpu() ? ctx.gpus().front().ordinal : -1; })
       .def("stream",
            [](const context& ctx) { return reinterpret_cast<std::uintptr_t>(ctx.stream()); })
@@ -175,16 +175,16 @@ python_stage stage_from(const py::object& recipe) {
       .may_emit_at_finish = is(recipe, "may_emit_at_finish"),
       .may_remember = is(recipe, "may_remember")};
   const held_object held = hold(recipe);
-  return {.type = {kind,
-                   [held](const options& with) {
-                     return in_python([&] {
-                       return std::make_unique<python_instance>(
-                           package_member("_instance", "Instance")(*held, with));
-                     });
-                   }},
-          .prepare_worker =
-              [held] { in_python([&] { package_member("_worker", "prepare")(*held); }); },
-          .steps_in_runs = is(recipe, "steps_in_runs")};
+  return {
+      .type = {kind,
+               [held](const options& with) {
+                 return in_python([&] {
+                   return std::make_unique<python_instance>(
+                       package_member("_instance", "Instance")(*held, with));
+                 });
+               }},
+      .prepare_worker = [held] { in_python([&] { package_member("_worker", "prepare")(*held); }); },
+      .steps_in_runs = is(recipe, "steps_in_runs")};
 }
 
 void bind_stages(py::module_& module) {

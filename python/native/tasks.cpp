@@ -113,13 +113,11 @@ task make_task(const task* parent, const py::dict& fields, const py::dict& tenso
 void bind_tasks(py::module_& module) {
   py::class_<tensor> tensors(module, "Tensor", py::buffer_protocol(), py::dynamic_attr());
   tensors.attr("is_writable") = false;
-  tensors
-      .def_buffer(as_buffer)
+  tensors.def_buffer(as_buffer)
       .def_static("from_buffer", from_buffer)
       .def_static("from_capsule", from_capsule)
       .def("to_capsule", to_capsule)
-      .def_property_readonly("type",
-                             [](const tensor& of) { return static_cast<int>(of.type()); });
+      .def_property_readonly("type", [](const tensor& of) { return static_cast<int>(of.type()); });
   py::class_<task>(module, "Task")
       .def(py::init(&make_task))
       .def("origin",

@@ -6,11 +6,11 @@
 #include <iterator>
 
 #include "runtime/data/tensor_body.hpp"
+#include "runtime/execution/run_of_steps.hpp"
 #include "runtime/execution/step_errors.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/memory/tenant.hpp"
-#include "runtime/execution/run_of_steps.hpp"
 
 namespace spillway {
 namespace {
@@ -278,9 +278,9 @@ void stage_runner::make_call() {
       emit(output_name, std::move(output));
     }
   } else if (frame.call == call::step && frame.inputs.size() > 1 && may_take_run()) {
- take_run();
- } else if (frame.call == call::step) {
- frame.work = stage->step(frame.inputs.tasks, *actor_);
+    take_run();
+  } else if (frame.call == call::step) {
+    frame.work = stage->step(frame.inputs.tasks, *actor_);
   } else if (frame.call == call::start) {
     start();
   } else if (frame.call == call::produce) {

@@ -12,9 +12,9 @@
 #include "runtime/cluster/coordinator.hpp"
 #include "runtime/node/engine.hpp"
 
+#include "runtime/observation/recent_bottleneck.hpp"
 #include "runtime/scheduling/policy_choice.hpp"
 #include "runtime/scheduling/successor_policy.hpp"
-#include "runtime/observation/recent_bottleneck.hpp"
 
 // These never leave the process.
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(spillway::lease)
@@ -71,7 +71,9 @@ struct node_actors::cast {
   void obey(const control_message& order);
   void announce(const coordinator::announcement& news);
   [[nodiscard]] json report() const;
- [[nodiscard]] const plan& plan_to_report() const { return reported_plan ? *reported_plan : planned; }
+  [[nodiscard]] const plan& plan_to_report() const {
+    return reported_plan ? *reported_plan : planned;
+  }
   void end(json final_report, std::optional<setback> met = {},
            std::vector<node_progress> figures = {});
   /// For a run that begins now, with its clock where the last commit left it.
@@ -92,7 +94,7 @@ struct node_actors::cast {
   /// The decisions so far. A timer that an earlier one set is void.
   std::uint64_t decisions = 0;
   coordinator run_state;
- recent_bottleneck lately;
+  recent_bottleneck lately;
   /// Null until the shares have been changed.
   std::shared_ptr<const plan> reported_plan;
   std::atomic<bool> ended = false;
@@ -272,8 +274,8 @@ caf::behavior node_actors::cast::coordinate(caf::event_based_actor* self) {
         announce(run_state.tick());
         if (run_state.status() == run_status::running && world.progress) {
           json so_far = report();
- lately.amend(so_far, plan_to_report(), run_state.progress());
- world.progress(so_far);
+          lately.amend(so_far, plan_to_report(), run_state.progress());
+          world.progress(so_far);
         }
         self->delayed_send(self, update_interval, tick_atom::value);
       },
@@ -304,8 +306,8 @@ void node_actors::cast::announce(const coordinator::announcement& news) {
 }
 
 json node_actors::cast::report() const {
-  return make_report(plan_to_report(), run_state.progress(),
-                     settings.cores_in_run, run_state.status(), run_state.error(),
+  return make_report(plan_to_report(), run_state.progress(), settings.cores_in_run,
+                     run_state.status(), run_state.error(),
                      settings.history ? *settings.history : run_history(), settings.is_watched);
 }
 

@@ -108,8 +108,11 @@ std::optional<bottleneck> find_bottleneck(const plan& planned,
   if (emitted == 0) {
     return std::nullopt;
   }
-  return bottleneck{source, fmt::format(R"("{}" set the pace: no stage was kept busy. Feed it faster, or use fewer devices.)",
-                                        planned.stages[source].name)};
+  return bottleneck{
+      source,
+      fmt::format(
+          R"("{}" set the pace: no stage was kept busy. Feed it faster, or use fewer devices.)",
+          planned.stages[source].name)};
 }
 
 }  // namespace spillway

@@ -34,9 +34,11 @@ void recent_bottleneck::amend(json& report, const plan& planned,
     present.totals[id].occupied -= earlier.totals[id].occupied;
   }
   report.erase("bottleneck");
-  if (const auto limit = find_bottleneck(planned, present.totals, {report.at("cores"), report.at("gpus")},
-                                         present.at - earlier.at)) {
-    report["bottleneck"] = {{"stage", planned.stages[limit->stage].name}, {"reason", limit->reason}};
+  if (const auto limit =
+          find_bottleneck(planned, present.totals, {report.at("cores"), report.at("gpus")},
+                          present.at - earlier.at)) {
+    report["bottleneck"] = {{"stage", planned.stages[limit->stage].name},
+                            {"reason", limit->reason}};
   }
 }
 

@@ -7,9 +7,9 @@
 #include <spillway/options.hpp>
 
 #include "runtime/pipeline/option_source.hpp"
+#include "runtime/pipeline/setting_json.hpp"
 #include "runtime/pipeline/setting_reader.hpp"
 #include "runtime/pipeline/suggestion.hpp"
-#include "runtime/pipeline/setting_json.hpp"
 
 namespace spillway {
 

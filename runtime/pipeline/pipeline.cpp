@@ -4,8 +4,8 @@
 #include <spillway/pipeline.hpp>
 
 #include "runtime/pipeline/description.hpp"
-#include "runtime/pipeline/toml_settings.hpp"
 #include "runtime/pipeline/setting_json.hpp"
+#include "runtime/pipeline/toml_settings.hpp"
 
 namespace spillway {
 namespace {

@@ -77,7 +77,7 @@ void read_header(const setting& header, plan& planned, stage_catalog& catalog) {
   if (const setting* burst = header.find("burst")) {
     planned.burst = read_burst(*burst);
   }
-  }
+}
 
 std::vector<stage_entry> read_stages(const detail::description& described,
                                      const stage_catalog& catalog) {

@@ -41,7 +41,8 @@ sys.stdout.buffer.write(os.fsencode(sys.executable + "\0" + library))' </dev/nul
 void start_interpreter(const setting_reader& asker) {
   const interpreter_files python = ask_interpreter();
   if (python.executable.empty()) {
-    asker.refuse("needs Python, which did not run. Put python3 on the PATH, or set SPILLWAY_PYTHON.");
+    asker.refuse(
+        "needs Python, which did not run. Put python3 on the PATH, or set SPILLWAY_PYTHON.");
   }
   void* const library = dlopen(python.library.c_str(), RTLD_NOW | RTLD_GLOBAL);
   if (library == nullptr) {

@@ -6,9 +6,9 @@
 #include <stdexcept>
 
 #include "runtime/pipeline/plugin_library.hpp"
+#include "runtime/pipeline/python_host.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/stages/built_in.hpp"
-#include "runtime/pipeline/python_host.hpp"
 
 namespace spillway {
 namespace {

@@ -305,7 +305,7 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   stage_entry stage{&table};
   check_name(stage);
   check_keys(setting_reader(table, stage.owner() + "it").table(), stage.owner(), stage_keys());
-  
+
   const auto uses = stage.find("uses");
   std::optional<python_stage> python;
   if (uses && names_python(uses->text()) && !described.types.contains(table.key())) {
@@ -329,8 +329,8 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   read_isolation(stage);
   read_replicas(stage);
   if (python) {
- give_to_workers(stage, *std::move(python));
-}
+    give_to_workers(stage, *std::move(python));
+  }
   if (const auto cost = stage.find("cost")) {
     stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));
   }

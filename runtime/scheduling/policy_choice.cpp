@@ -8,9 +8,9 @@
 
 #include "runtime/packing/placements.hpp"
 #include "runtime/pipeline/plugin_library.hpp"
+#include "runtime/pipeline/python_host.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/scheduling/policy.hpp"
-#include "runtime/pipeline/python_host.hpp"
 
 namespace spillway {
 namespace {
@@ -40,7 +40,8 @@ std::optional<detail::policy_type> built_in_policy(const std::string& name) {
 chosen_policy load_policy(const setting_reader& name) {
   if (names_python(name.text())) {
     auto [type, modules] = python_for(name).find_policy(name);
-    return {.name = policy_name(name.text()), .type = std::move(type), .modules = std::move(modules)};
+    return {
+        .name = policy_name(name.text()), .type = std::move(type), .modules = std::move(modules)};
   }
   if (!names_a_path(name.text()) && !find_library(name)) {
     std::vector<std::string> known = policy_names();

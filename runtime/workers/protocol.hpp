@@ -22,8 +22,9 @@
 //   to it     an `answer` to each question, with calls of `iterate` before that of `parallel_for`
 //   from it   `done`, which ends the call
 //
-// An `answer` or a `done` may hold an "error" in place of its result. A `step` with "each" is a run:
-// its `done` says how many inputs it "completed", and has the "failure" of the next if that threw.
+// An `answer` or a `done` may hold an "error" in place of its result. A `step` with "each" is a
+// run: its `done` says how many inputs it "completed", and has the "failure" of the next if that
+// threw.
 //
 // All memory that both know of is the node's, on `loan` to the worker until it says `release`. A
 // tensor is a type and a shape, with either bytes beside the message or a place in a loan.

@@ -57,8 +57,9 @@ descriptor make_file(std::size_t size) {
 }  // namespace
 
 mapping::mapping(const descriptor& file, std::size_t size, bool writable)
-    : first_(static_cast<std::byte*>(
-          mmap(nullptr, size, PROT_READ | PROT_WRITE, writable ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE, file.get(), 0))),
+    : first_(static_cast<std::byte*>(mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                          writable ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE,
+                                          file.get(), 0))),
       size_(size) {
   checked(first_ == MAP_FAILED ? -1 : 0, "map shared memory");
 }

@@ -2,12 +2,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "runtime/execution/run_of_steps.hpp"
 #include "runtime/execution/step_errors.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/memory/tenant.hpp"
-#include "runtime/workers/worker_call.hpp"
-#include "runtime/execution/run_of_steps.hpp"
 #include "runtime/workers/protocol.hpp"
+#include "runtime/workers/worker_call.hpp"
 
 namespace spillway::workers {
 namespace {

@@ -11,8 +11,8 @@
 #include "runtime/host/limits.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/tenant.hpp"
-#include "runtime/workers/remote_context.hpp"
 #include "runtime/workers/protocol.hpp"
+#include "runtime/workers/remote_context.hpp"
 
 namespace spillway::workers {
 namespace {

@@ -40,7 +40,9 @@ TEST(recent_bottleneck, forgets_what_is_over) {
 
 TEST(successor_policy, holds_none_of_the_past_against_new_shares) {
   successor_policy rule(make_policy(two_burners(0.8), 0, host_device_id));
-  device_load load{.now = 1h, .stages = {{}, {.has_work = true}, {.has_work = true}}, .owned = {{0s, 55min, 5min}}};
+  device_load load{.now = 1h,
+                   .stages = {{}, {.has_work = true}, {.has_work = true}},
+                   .owned = {{0s, 55min, 5min}}};
   for (const run_time end = load.now + 1s; load.now < end; load.now += policy_interval) {
     duration left = policy_interval;
     const std::vector<lease> leases = rule.decide(load);
@@ -62,8 +64,9 @@ TEST(step_trace, keeps_the_latest_and_counts_the_rest) {
     trace.add(0, {.began = 1ms * step, .ended = 1ms * step + 1500ns});
   }
   const std::string text = trace.text({"work"});
-  EXPECT_THAT(text.substr(0, 400), testing::AllOf(testing::HasSubstr(R"("left_out":7)"),
-                                                  testing::HasSubstr(R"("ts":7000.000,"dur":1.500)")));
+  EXPECT_THAT(text.substr(0, 400),
+              testing::AllOf(testing::HasSubstr(R"("left_out":7)"),
+                             testing::HasSubstr(R"("ts":7000.000,"dur":1.500)")));
   EXPECT_EQ(std::ranges::count(text, 'X'), step_trace::most_records);
 }
 

@@ -141,7 +141,8 @@ task encode(const spillway::batch& tiles) {
                   return tile.field("versions").front().get<std::uint64_t>();
                 })->derive();
   result.remove_field("left").remove_field("top").remove_field("node");
-  return result.set_field("upscaled", json::binary(encode_png(with_detail(doubled(joined(tiles)), tiles))));
+  return result.set_field("upscaled",
+                          json::binary(encode_png(with_detail(doubled(joined(tiles)), tiles))));
 }
 
 /// Puts the tiles of one request together, and writes its comparison.
@@ -161,8 +162,6 @@ class render {
       co_yield next_step{};
     } while (file.write_some());
   }
-
- 
 };
 
 }  // namespace
@@ -172,8 +171,8 @@ void add_serving(spillway::registry& stages) {
   stages.add("tiles", tiles);
   stages.add<infer>("infer");
   stages.add<render>("render");
- stages.add("decode", decode);
- stages.add("encode", encode);
+  stages.add("decode", decode);
+  stages.add("encode", encode);
 }
 
 }  // namespace upscale
