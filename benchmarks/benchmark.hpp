@@ -63,6 +63,7 @@ void add_recovery_benchmarks(std::vector<benchmark>& all);
 void add_actor_benchmarks(std::vector<benchmark>& all);
 void add_simulator_benchmarks(std::vector<benchmark>& all);
 void add_cascade_study(std::vector<benchmark>& all);
+void add_http_benchmarks(std::vector<benchmark>& all);
 void add_example_benchmarks(std::vector<benchmark>& all);
 void add_gpu_benchmarks(std::vector<benchmark>& all);
 

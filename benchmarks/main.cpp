@@ -27,6 +27,7 @@ std::vector<benchmark> all_benchmarks() {
   add_actor_benchmarks(all);
   add_simulator_benchmarks(all);
   add_cascade_study(all);
+  add_http_benchmarks(all);
 #ifdef SPILLWAY_HAS_EXAMPLES
   add_example_benchmarks(all);
   add_gpu_benchmarks(all);

@@ -235,7 +235,8 @@ void add_flags_of_launch(CLI::App& command, typed_flags& flags) {
 /// The nodes are given the flags alone, and would build another pipeline without the rest.
 void expect_no_arguments_of_its_own(const std::vector<std::string>& passed_on) {
   const std::string typed = read_whole("/proc/self/cmdline").value_or("");
-  if (std::ranges::count(typed, '\0') != std::ssize(passed_on) + std::ssize(deploy::own_command()) - 1) {
+  if (std::ranges::count(typed, '\0') !=
+      std::ssize(passed_on) + std::ssize(deploy::own_command()) - 1) {
     throw pipeline_error(
         "this program has arguments of its own, which --via cannot pass on. Start it under mpirun "
         "with --via mpi, or on each other host with --join.");
@@ -278,6 +279,15 @@ deploy::launch_request request_for(const deploy::pipeline_source& source, const 
   pass_on("--node-timeout", flags.node_timeout.value_or(""));
   pass_on("--start-timeout", flags.start_timeout.value_or(""));
   pass_on("--policy", flags.changes.policy);
+  pass_on("--listen", flags.http.address);
+  for (const auto& [name, file] : {std::pair("--token-file", flags.http.token_file),
+                                   std::pair("--tls-cert", flags.http.certificate_file),
+                                   std::pair("--tls-key", flags.http.key_file)}) {
+    pass_on(name, file.empty() ? "" : std::filesystem::absolute(file).string());
+  }
+  if (flags.traces) {
+    request.run_flags.emplace_back("--trace");
+  }
   for (const std::string& assignment : flags.changes.settings) {
     pass_on("--set", assignment);
   }

@@ -6,11 +6,11 @@
 #include <iterator>
 
 #include "runtime/data/tensor_body.hpp"
+#include "runtime/execution/run_of_steps.hpp"
 #include "runtime/execution/step_errors.hpp"
 #include "runtime/memory/node_memory.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/memory/tenant.hpp"
-#include "runtime/execution/run_of_steps.hpp"
 
 namespace spillway {
 namespace {
@@ -278,9 +278,9 @@ void stage_runner::make_call() {
       emit(output_name, std::move(output));
     }
   } else if (frame.call == call::step && frame.inputs.size() > 1 && may_take_run()) {
- take_run();
- } else if (frame.call == call::step) {
- frame.work = stage->step(frame.inputs.tasks, *actor_);
+    take_run();
+  } else if (frame.call == call::step) {
+    frame.work = stage->step(frame.inputs.tasks, *actor_);
   } else if (frame.call == call::start) {
     start();
   } else if (frame.call == call::produce) {
@@ -418,6 +418,10 @@ std::size_t stage_runner::hand_over(stint& work) {
   for (; !returned_.empty(); returned_.pop_back()) {
     results.returned.push_back(std::move(returned_.back()));
   }
+  if (shed_.size() > 0) {
+    results.withdrawn += shed_.size();
+    output_router::close(shed_, results);
+  }
   if (frame.made && !frame.is_suspended()) {
     close_call(work);
   }
@@ -430,6 +434,9 @@ void stage_runner::close_call(stint& work) {
   call_frame& frame = *actor_->frame_;
   step_inputs& inputs = frame.inputs;
   stint_results& results = work.results;
+  if (planned_.reply && frame.deferral == 0) {
+    answer_unserved(inputs, work);
+  }
   if (skipped_for_) {
     for (std::size_t position = 0; position < inputs.size(); ++position) {
       const task& input = inputs.tasks[position];
@@ -438,6 +445,7 @@ void stage_runner::close_call(stint& work) {
           skipped_task{id_, input.id(), input.index(), *skipped_for_});
     }
     skipped_for_.reset();
+    input_was_wrong_ = false;
   } else if (const std::uint64_t deferral = std::exchange(frame.deferral, 0); deferral != 0) {
     actor_->deferred_tasks_ += inputs.size();
     actor_->deferred_[deferral] = {std::exchange(inputs, {}), frame.leaders};
