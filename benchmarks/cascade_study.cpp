@@ -39,9 +39,10 @@ job_list published_trace(const std::string& name) {
 }
 
 json first_come_first_served(job_list jobs, std::vector<int> gpus_by_node) {
-  const job_setup setup{.trace = std::move(jobs),
-                        .devices = std::move(gpus_by_node),
-                        .policies = std::make_shared<policy_choice>(policy_header("fcfs", {}), true)};
+  const job_setup setup{
+      .trace = std::move(jobs),
+      .devices = std::move(gpus_by_node),
+      .policies = std::make_shared<policy_choice>(policy_header("fcfs", {}), true)};
   return replay_jobs(setup, 1).summary();
 }
 
@@ -122,7 +123,8 @@ void add_service(const std::string& name, service_gpus& total, figures& found) {
            total.serving + mean_gpus("infer"), total.not_lent + guaranteed - mean_gpus("train")};
 }
 
-/// Philly's jobs, each submitted `scale` times on average, where GPUs give them `speed` of their time.
+/// Philly's jobs, each submitted `scale` times on average, where GPUs give them `speed` of their
+/// time.
 json train(const job_list& philly, double scale, int nodes, double speed = 1) {
   seeded_random random(1);
   job_list jobs;
@@ -138,8 +140,9 @@ bool waits_little(const json& jobs) {
 }
 
 /// The silos give so many of the nodes to serving, and the rest to training.
-figures compare_with_silos(const job_list& philly, const service_gpus& each_copy, int serving_nodes) {
- const double copies = serving_nodes * node_gpus / each_copy.in_silo;
+figures compare_with_silos(const job_list& philly, const service_gpus& each_copy,
+                           int serving_nodes) {
+  const double copies = serving_nodes * node_gpus / each_copy.in_silo;
   const int training_nodes = study_nodes - serving_nodes;
   const double span = to_seconds(philly.back().seen.submitted);
   double philly_gpus = 0;
@@ -158,7 +161,7 @@ figures compare_with_silos(const job_list& philly, const service_gpus& each_copy
                  1 - times * copies * each_copy.not_lent / (std::floor(nodes) * node_gpus));
   };
   // The guarantees must still fit.
- const double most = study_gpus / std::max(busy / 1.2, copies * each_copy.guaranteed);
+  const double most = study_gpus / std::max(busy / 1.2, copies * each_copy.guaranteed);
   const double times =
       furthest(1, most, [&](double tried) { return waits_little(cascade(tried, study_nodes)); });
   const double nodes = std::floor(furthest(study_nodes, study_nodes / most, [&](double tried) {
@@ -174,26 +177,27 @@ figures compare_with_silos(const job_list& philly, const service_gpus& each_copy
     return number(jobs["completion_seconds"]["mean"]);
   };
   const std::string split = fmt::format("{} nodes serve: ", serving_nodes);
-  return {{split + "copies of the services", copies},
-          {split + "copies of Philly", scale},
-          {split + "percent of the silos in use", 100 * busy / study_gpus},
-          {split + "throughput over the silos'", times},
-          {split + "nodes for the silos' work", nodes},
-          {split + "percent less cost", 100 * (1 - nodes / study_nodes)},
-          {split + "percent less energy", 100 * (1 - watts_of(nodes) / watts_of(study_nodes))},
-          {split + "mean time of a job on those, over the silos'",
-           mean_completion(cascade(1, nodes)) /
-               mean_completion(train(philly, scale, training_nodes))}};
+  return {
+      {split + "copies of the services", copies},
+      {split + "copies of Philly", scale},
+      {split + "percent of the silos in use", 100 * busy / study_gpus},
+      {split + "throughput over the silos'", times},
+      {split + "nodes for the silos' work", nodes},
+      {split + "percent less cost", 100 * (1 - nodes / study_nodes)},
+      {split + "percent less energy", 100 * (1 - watts_of(nodes) / watts_of(study_nodes))},
+      {split + "mean time of a job on those, over the silos'",
+       mean_completion(cascade(1, nodes)) / mean_completion(train(philly, scale, training_nodes))}};
 }
 
 figures cascade_study(const settings& /*chosen*/) {
   const job_list philly = published_trace("philly/trace_job_Philly_SLO.csv");
   figures found;
   service_gpus each_copy;
- add_service("code", each_copy, found);
- add_service("conv", each_copy, found);
+  add_service("code", each_copy, found);
+  add_service("conv", each_copy, found);
   for (const int serving_nodes : {250, 500, 750}) {
-    std::ranges::move(compare_with_silos(philly, each_copy, serving_nodes), std::back_inserter(found));
+    std::ranges::move(compare_with_silos(philly, each_copy, serving_nodes),
+                      std::back_inserter(found));
   }
   return found;
 }

@@ -45,11 +45,10 @@ figures speed_with(const std::string& kind, const words& keys) {
 // Brief steps share a scheduling decision, as they do live. Long ones take one each.
 figures simulator_speed(const settings& /*chosen*/) {
   figures found = speed_with("long steps", {});
-  std::ranges::move(
-      speed_with("brief steps",
-                 {"input.with.count=1_500_000", "first.cost.mean=40us", "second.with.ms=0.02",
-                  "third.with.ms=0.02", "fourth.with.ms=0.02"}),
-      std::back_inserter(found));
+  std::ranges::move(speed_with("brief steps", {"input.with.count=1_500_000", "first.cost.mean=40us",
+                                               "second.with.ms=0.02", "third.with.ms=0.02",
+                                               "fourth.with.ms=0.02"}),
+                    std::back_inserter(found));
   return found;
 }
 
@@ -70,7 +69,7 @@ figures packing(const settings& /*chosen*/) {
 figures beside_live_runs(const std::filesystem::path& file, const std::string& counted,
                          const std::string& timed, bool is_profiled = false) {
   figures found;
-  
+
   for (const std::string policy : {"cascade", "silo", "shared"}) {
     pipeline_run run(file, {"--policy", policy});
     const json live = run.report();
@@ -82,7 +81,8 @@ figures beside_live_runs(const std::filesystem::path& file, const std::string& c
     found.push_back({policy + ": simulated throughput over live",
                      rate_of(simulated, counted) / rate_of(live, counted), 0.95, 1.05});
     found.push_back({policy + ": simulated p99 over live",
-                     latency_ms(simulated, timed, "p99") / latency_ms(live, timed, "p99"), 0.8, 1.2});
+                     latency_ms(simulated, timed, "p99") / latency_ms(live, timed, "p99"), 0.8,
+                     1.2});
   }
   return found;
 }
@@ -102,8 +102,8 @@ void add_simulator_benchmarks(std::vector<benchmark>& all) {
                          {"sim-uneven", uneven}});
 #ifdef SPILLWAY_HAS_EXAMPLES
   const auto demo = [](const settings&) {
-    return beside_live_runs(test::source_dir() / "examples/upscale/pipeline.toml", "train", "render",
-                            true);
+    return beside_live_runs(test::source_dir() / "examples/upscale/pipeline.toml", "train",
+                            "render", true);
   };
   all.push_back({.name = "sim-demo", .measure = demo, .is_repeated = false});
 #endif

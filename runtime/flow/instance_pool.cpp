@@ -96,7 +96,7 @@ void instance_pool::end(const stint& work, duration cost) {
   const std::optional<run_time> resume_at = used.cell->standing.resume_at;
   may_go_on_ = may_go_on_ || resume_at;
   if (!resume_at) {
- used.in_hand.reset();
+    used.in_hand.reset();
   }
   used.since = std::max(work.outcome.ended, resume_at.value_or(run_time()));
   batch_limit_ = work.outcome.batch_limit;

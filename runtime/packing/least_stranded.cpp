@@ -24,7 +24,7 @@ double gpus_in(const demand& pod) { return pod.gpus * pod.gpu_milli / double{who
 class appetite {
  public:
   appetite() = default;
-  appetite(std::span<const demand> pods, double all_gpus, std::int64_t demand::*resource) {
+  appetite(std::span<const demand> pods, double all_gpus, std::int64_t demand::* resource) {
     for (const demand& pod : pods) {
       mean_ += static_cast<double>(pod.*resource) / all_gpus;
     }

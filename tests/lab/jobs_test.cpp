@@ -35,8 +35,9 @@ class job_traces : public lab_fixture {
 };
 
 TEST_F(job_traces, under_fcfs_nobody_passes_a_job_that_waits) {
-  EXPECT_EQ(fates(three_jobs),
-            "long,2,0,0,100,0,0,true\nshort,1,10,100,105,90,0,false\nlast,2,10.5,105,125,94.5,0,\n");
+  EXPECT_EQ(
+      fates(three_jobs),
+      "long,2,0,0,100,0,0,true\nshort,1,10,100,105,90,0,false\nlast,2,10.5,105,125,94.5,0,\n");
   const json summary = read_json(out / "jobs.json");
   EXPECT_NEAR(figure(summary, "/completion_seconds/mean"), (100 + 95 + 114.5) / 3, 1e-9);
   EXPECT_EQ(summary.at("deadlines_met"), 1);

@@ -23,8 +23,9 @@ class packing : public lab_fixture {
     return run_spillway(
         {"sim", "pack", "--json", "--policy", policy, "--jobs", folder.write("pods.csv", pods),
          "--cluster",
-         folder.write("nodes.csv",
-                      "sn,cpu_milli,memory_mib,gpu,model\na,64000,9000,4,T4\nb,64000,9000,4,A10\n")});
+         folder.write(
+             "nodes.csv",
+             "sn,cpu_milli,memory_mib,gpu,model\na,64000,9000,4,T4\nb,64000,9000,4,A10\n")});
   }
 
   double allocation(const std::string& pods) {
@@ -44,7 +45,8 @@ TEST_F(packing, shares_cores_memory_and_models_each_limit_the_allocation) {
 }
 
 TEST_F(packing, columns_are_found_by_name_and_a_bad_cell_is_named) {
-  EXPECT_DOUBLE_EQ(allocation("Pods\r\nGPU Milli;Num GPU;Memory MiB;CPU Milli\r\n600;1;1;1\r\n"), 60);
+  EXPECT_DOUBLE_EQ(allocation("Pods\r\nGPU Milli;Num GPU;Memory MiB;CPU Milli\r\n600;1;1;1\r\n"),
+                   60);
   EXPECT_THAT(pack_lists(header + "1,1,1,500,\n1,1,2,500,\n"),
               EndsWithError(2, AllOf(HasSubstr("pods.csv: row 3, column 4"), HasSubstr("whole"))));
   EXPECT_THAT(pack_lists(header + "1,1,0,0,\n"), EndsWithError(2, HasSubstr("no pod asks")));
@@ -87,7 +89,8 @@ published_mean within(const char* policy, double mean, double tolerance) {
 
 // The first six are those of Weng et al. Ours must be clear of FGD's range.
 INSTANTIATE_TEST_SUITE_P(packing, default_list,
-                         testing::Values(within("random", 87.47, 0.6), within("dotprod", 90.85, 0.35),
+                         testing::Values(within("random", 87.47, 0.6),
+                                         within("dotprod", 90.85, 0.35),
                                          within("gpu-clustering", 91.88, 0.6),
                                          within("gpu-packing", 92, 0.5),
                                          within("best-fit", 93.08, 0.3), within("fgd", 95.39, 0.15),

@@ -141,16 +141,17 @@ TEST_F(policies, examples_built_outside_the_tree_run_live_on_two_nodes_and_simul
 #endif
   std::filesystem::copy(example(""), folder.path() / "mine");
   const command_result built =
-      running_command({"sh", "-ec",
-                       R"(cmake -S mine -B build -DSpillway_DIR="$0"; make -C build edf tiresias)",
-                       binary_dir() / "lib/cmake/Spillway"},
-                      folder.path())
+      running_command(
+          {"sh", "-ec", R"(cmake -S mine -B build -DSpillway_DIR="$0"; make -C build edf tiresias)",
+           binary_dir() / "lib/cmake/Spillway"},
+          folder.path())
           .wait();
   ASSERT_EQ(built.status, 0) << built;
   folder.write("pipeline.toml", ledger);
   for (const char* command : {"run", "sim"}) {
     const words two_nodes{"--nodes", "2", "--cores", "1"};
-    const json report = report_of({command, "pipeline.toml", "--policy=build/libedf.so"}, two_nodes);
+    const json report =
+        report_of({command, "pipeline.toml", "--policy=build/libedf.so"}, two_nodes);
     EXPECT_EQ(report.at("policy"), "edf");
     EXPECT_EQ(figure(report, "/stages/work/completed"), 200);
     EXPECT_GT(figure(report, "/nodes/1/completed"), 0);

@@ -70,9 +70,9 @@ TEST_F(simulator, a_stage_of_unknown_cost_is_refused_until_a_live_run_has_profil
 }
 
 TEST_F(simulator, a_transfer_takes_the_links_latency_and_its_size_over_the_bandwidth) {
-  const json report = simulate(
-      one_stage("count = 10, rate = 1, bytes = 1000000", "nodes = [1], with = { ms = 1 }"),
-      on_cluster("[[nodes]]\ncount = 2\n[link]\nlatency = '5ms'\nbandwidth = '50MB'"));
+  const json report =
+      simulate(one_stage("count = 10, rate = 1, bytes = 1000000", "nodes = [1], with = { ms = 1 }"),
+               on_cluster("[[nodes]]\ncount = 2\n[link]\nlatency = '5ms'\nbandwidth = '50MB'"));
   EXPECT_NEAR(figure(report, "/stages/work/latency_ms/p50"), 5 + 20 + 1, 0.5);
 }
 

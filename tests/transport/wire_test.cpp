@@ -202,7 +202,7 @@ TEST_F(wire, control_messages_keep_every_member) {
                              .overflowed = 15ns,
                              .occupied = 9ns,
                              .latency = {{0, 10}},
- .profile = {.steps = {18, 19ns}, .busy = {2, {20, 21}}}};
+                             .profile = {.steps = {18, 19ns}, .busy = {2, {20, 21}}}};
   const node_update got = round_trip(node_update{.progress = {.stages = {{}, stage},
                                                               .first_task = never,
                                                               .last_task = 11s,
