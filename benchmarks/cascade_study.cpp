@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "benchmarks/command_run.hpp"
 #include "runtime/data/seeded_random.hpp"
@@ -23,6 +24,9 @@ constexpr double allowed_slowdown = 1.1;
 constexpr double same_p99 = 1.02;
 /// The p99 of a training job's time in the queue.
 constexpr double allowed_wait_seconds = 3600;
+/// With this many, no request waits.
+constexpr int ample_gpus = 128;
+constexpr int pooled_copies = 10;
 
 using job_list = std::vector<traced_job>;
 
@@ -63,18 +67,32 @@ struct service_gpus {
   /// Means over the hour: those that serve, and those that training does not get.
   double serving = 0;
   double not_lent = 0;
+  /// Its part of a silo that several copies share.
+  double in_pool = 0;
 };
 
 int gpus_for_p99(const job_list& requests) {
   const auto p99_with = [&](int gpus) {
     return number(first_come_first_served(requests, {gpus})["completion_seconds"]["p99"]);
   };
-  const double allowed = allowed_slowdown * p99_with(1000);
-  int gpus = 1;
-  while (p99_with(gpus) > allowed) {
-    ++gpus;
+  const double allowed = allowed_slowdown * p99_with(ample_gpus);
+  return *std::ranges::partition_point(std::views::iota(1, ample_gpus),
+                                       [&](int gpus) { return p99_with(gpus) > allowed; });
+}
+
+/// The requests of several copies of a service, each beginning at another point of its hour.
+job_list pooled(const job_list& requests) {
+  const duration span = requests.back().seen.submitted;
+  seeded_random random(1);
+  job_list all;
+  for (int copy = 0; copy < pooled_copies; ++copy) {
+    const duration shift = scaled(span, random.fraction());
+    for (const traced_job& each : requests) {
+      all.emplace_back(each).seen.submitted = (each.seen.submitted + shift) % span;
+    }
   }
-  return gpus;
+  std::ranges::stable_sort(all, {}, [](const traced_job& each) { return each.seen.submitted; });
+  return all;
 }
 
 std::string lognormal_like(const job_list& requests) {
@@ -112,15 +130,18 @@ void add_service(const std::string& name, service_gpus& total, figures& found) {
   const auto mean_gpus = [&](const char* stage) {
     return number(lending["stages"][stage]["busy_seconds"]) / number(lending["seconds"]);
   };
+  const double in_pool = gpus_for_p99(pooled(requests)) / double{pooled_copies};
   found.insert(found.end(),
                {{name + ": GPUs of its silo", static_cast<double>(in_silo)},
+                {name + ": GPUs for each copy in a pool", in_pool},
                 {name + ": p99 there, in ms", p99},
                 {name + ": GPUs guaranteed under cascade", static_cast<double>(guaranteed)},
                 {name + ": p99 then, in ms", latency_ms(lending, "infer", "p99")},
                 {name + ": mean GPUs that serve", mean_gpus("infer")},
                 {name + ": mean GPUs that training borrows", mean_gpus("train")}});
   total = {total.in_silo + in_silo, total.guaranteed + guaranteed,
-           total.serving + mean_gpus("infer"), total.not_lent + guaranteed - mean_gpus("train")};
+           total.serving + mean_gpus("infer"), total.not_lent + guaranteed - mean_gpus("train"),
+           total.in_pool + in_pool};
 }
 
 /// Philly's jobs, each submitted `scale` times on average, where GPUs give them `speed` of their
@@ -140,8 +161,8 @@ bool waits_little(const json& jobs) {
 }
 
 /// The silos give so many of the nodes to serving, and the rest to training.
-figures compare_with_silos(const job_list& philly, const service_gpus& each_copy,
-                           int serving_nodes) {
+figures compare_with_silos(const job_list& philly, const service_gpus& each_copy, int serving_nodes,
+                           const char* manner) {
   const double copies = serving_nodes * node_gpus / each_copy.in_silo;
   const int training_nodes = study_nodes - serving_nodes;
   const double span = to_seconds(philly.back().seen.submitted);
@@ -176,7 +197,7 @@ figures compare_with_silos(const job_list& philly, const service_gpus& each_copy
   const auto mean_completion = [](const json& jobs) {
     return number(jobs["completion_seconds"]["mean"]);
   };
-  const std::string split = fmt::format("{} nodes serve: ", serving_nodes);
+  const std::string split = fmt::format("{} nodes serve {}: ", serving_nodes, manner);
   return {
       {split + "copies of the services", copies},
       {split + "copies of Philly", scale},
@@ -196,9 +217,14 @@ figures cascade_study(const settings& /*chosen*/) {
   add_service("code", each_copy, found);
   add_service("conv", each_copy, found);
   for (const int serving_nodes : {250, 500, 750}) {
-    std::ranges::move(compare_with_silos(philly, each_copy, serving_nodes),
+    std::ranges::move(compare_with_silos(philly, each_copy, serving_nodes, "apart"),
                       std::back_inserter(found));
   }
+  service_gpus in_pools = each_copy;
+  in_pools.guaranteed *= each_copy.in_pool / each_copy.in_silo;
+  in_pools.in_silo = each_copy.in_pool;
+  std::ranges::move(compare_with_silos(philly, in_pools, study_nodes / 2, "in pools"),
+                    std::back_inserter(found));
   return found;
 }
 

@@ -31,9 +31,9 @@ std::filesystem::path shared_file(const std::string& name) {
   return file;
 }
 
-/// `kind` is for the figures' names, and `keys` change the pipeline.
-figures speed_with(const std::string& kind, const words& keys) {
-  words line = setting(keys, {pipeline_file("simulated"), "--cores", "2"});
+/// `kind` is for the figures' names.
+figures speed_with(const std::string& kind, words line) {
+  line.insert(line.end(), {"--cores", "2"});
   const double alone = simulated_run(line).steps_per_second();
   line.insert(line.end(), {"--nodes", "1000"});
   simulated_run large(line);
@@ -42,12 +42,11 @@ figures speed_with(const std::string& kind, const words& keys) {
           at_most("MiB for those", large.peak_mebibytes(), 2048)};
 }
 
-// Brief steps share a scheduling decision, as they do live. Long ones take one each.
+// Long steps take a scheduling decision each, and keep every node busy. Empty ones share their
+// decisions, as they do live, and are not worth moving to another node.
 figures simulator_speed(const settings& /*chosen*/) {
-  figures found = speed_with("long steps", {});
-  std::ranges::move(speed_with("brief steps", {"input.with.count=1_500_000", "first.cost.mean=40us",
-                                               "second.with.ms=0.02", "third.with.ms=0.02",
-                                               "fourth.with.ms=0.02"}),
+  figures found = speed_with("long steps", {pipeline_file("simulated")});
+  std::ranges::move(speed_with("empty steps", {pipeline_file("overhead")}),
                     std::back_inserter(found));
   return found;
 }
@@ -69,7 +68,6 @@ figures packing(const settings& /*chosen*/) {
 figures beside_live_runs(const std::filesystem::path& file, const std::string& counted,
                          const std::string& timed, bool is_profiled = false) {
   figures found;
-
   for (const std::string policy : {"cascade", "silo", "shared"}) {
     pipeline_run run(file, {"--policy", policy});
     const json live = run.report();

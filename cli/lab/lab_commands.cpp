@@ -13,7 +13,8 @@ namespace {
 void add_simulation_flags(CLI::App& command, lab_flags& flags) {
   command.add_option("FILE", flags.file, "The pipeline file")->type_name("");
   add_run_flags(command, flags.run);
-  for (const char* live_only : {"--resume", "--interface", "--node-timeout", "--start-timeout"}) {
+  for (const char* live_only : {"--resume", "--interface", "--node-timeout", "--start-timeout",
+                                "--listen", "--token-file", "--tls-cert", "--tls-key"}) {
     command.get_option(live_only)->group("");
   }
   command.get_option("--nodes")->description(
@@ -80,6 +81,11 @@ void on_parsed(CLI::App& command, action& chosen, const std::shared_ptr<lab_flag
       throw pipeline_error(
           fmt::format("`{}` keeps no journal, so it has nothing to --resume", command.get_name()));
     }
+    if (!flags->run.http.address.empty()) {
+      throw pipeline_error(
+          fmt::format("`{}` has nothing to serve: remove --listen, and open a run's report.html",
+                      command.get_name()));
+    }
     chosen = [flags, act] { return act(*flags); };
   });
 }
@@ -118,7 +124,9 @@ void add_compare_command(CLI::App& app, action& chosen) {
   CLI::App* const compare =
       app.add_subcommand("compare", "Compare policies, with tables and plots");
   add_simulation_flags(*compare, *flags);
-  compare->remove_option(compare->get_option("--policy"));
+  for (const char* for_one_run : {"--policy", "--trace"}) {
+    compare->remove_option(compare->get_option(for_one_run));
+  }
   add_comparison_flags(*compare, *flags);
   compare
       ->add_option("--sweep", flags->sweeps,

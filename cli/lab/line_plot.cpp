@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <nlohmann/json.hpp>
 #include <ranges>
 
@@ -21,6 +22,7 @@ constexpr double frame_bottom = 284;
 constexpr double legend_top = 348;
 constexpr double legend_row = 19;
 constexpr double letter_width = 7.6;
+constexpr double logarithmic_span = 30;
 
 // Okabe and Ito's colours, which readers with any colour vision can tell apart.
 constexpr std::array line_colours{"#0072b2", "#d55e00", "#009e73", "#cc79a7",
@@ -74,8 +76,8 @@ struct axis {
                                                 : (value - least) / (most - least));
   }
 
-  void add_tick(double value) {
-    const bool is_large = value >= 1e4;
+  void add_tick(double value, double step) {
+    const bool is_large = value > 0 && step >= 1e4;
     const double unit = value >= 1e9 ? 1e9 : value >= 1e6 ? 1e6 : 1e3;
     ticks.emplace_back(value, is_large ? fmt::format("{:g}{}", value / unit,
                                                      unit == 1e9   ? 'G'
@@ -94,7 +96,7 @@ struct axis {
     const auto first = static_cast<long>(std::floor(low / step + 1e-9));
     const long last = std::max(static_cast<long>(std::ceil(high / step - 1e-9)), first + 1);
     for (long tick = first; tick <= last; ++tick) {
-      add_tick(static_cast<double>(tick) * step);
+      add_tick(static_cast<double>(tick) * step, step);
     }
     least = ticks.front().first;
     most = ticks.back().first;
@@ -104,7 +106,7 @@ struct axis {
     is_logarithmic = true;
     for (auto power = static_cast<int>(std::floor(std::log10(low)));
          power <= std::ceil(std::log10(high)); ++power) {
-      add_tick(std::pow(10, power));
+      add_tick(std::pow(10, power), std::pow(10, power));
     }
     least = ticks.front().first;
     most = ticks.back().first;
@@ -121,10 +123,12 @@ struct axis {
 
 std::pair<axis, axis> axes_for(const line_plot& plot) {
   std::vector<double> xs;
+  double lowest = std::numeric_limits<double>::infinity();
   double highest = 0;
   for (const line_plot::line& each : plot.lines) {
     for (const auto [x, y, margin] : each.points) {
       xs.push_back(x);
+      lowest = std::min(lowest, y);
       highest = std::max(highest, y + (plot.marks_points ? margin : 0));
     }
   }
@@ -135,12 +139,17 @@ std::pair<axis, axis> axes_for(const line_plot& plot) {
   axis up{frame_bottom, frame_top};
   if (!plot.x_names.empty()) {
     across.span_names(plot.x_names);
-  } else if (plot.x_may_be_logarithmic && positive != xs.end() && xs.back() > 30 * *positive) {
+  } else if (plot.x_may_be_logarithmic && positive != xs.end() &&
+             xs.back() > logarithmic_span * *positive) {
     across.span_decades(*positive, xs.back());
   } else {
     across.span_evenly(xs.front(), xs.back());
   }
-  up.span_evenly(0, highest);
+  if (plot.marks_points && lowest > 0 && highest > logarithmic_span * lowest) {
+    up.span_decades(lowest, highest);
+  } else {
+    up.span_evenly(0, highest);
+  }
   return {across, up};
 }
 

@@ -24,7 +24,7 @@ struct line_plot {
   std::string y_label;
   /// Where the values span more than a factor of 30.
   bool x_may_be_logarithmic = false;
-  /// With error bars. Otherwise margins are drawn as a band.
+  /// With error bars, on a y axis that may be logarithmic too. Otherwise margins are a band.
   bool marks_points = false;
   /// For an axis whose positions 0, 1, ... stand for these.
   std::vector<std::string> x_names = {};

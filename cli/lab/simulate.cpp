@@ -96,10 +96,6 @@ int simulate_pipeline(const lab_flags& flags) {
     }
     return !interruptions.empty();
   };
-  if (!flags.run.http.address.empty()) {
-    throw pipeline_error(
-        "a simulation has nothing to serve: remove --listen, and open its report.html");
-  }
   const auto trace = settings.trace = flags.run.traces ? std::make_shared<step_trace>() : nullptr;
   simulation planned(stages, std::move(settings));
   const deploy::run_folder folder(flags.run.out, false);

@@ -20,6 +20,19 @@ std::string bare_name(const std::string& cell) {
   return name;
 }
 
+/// Empty if the column has none.
+std::string first_value_under(const csv_row& header, std::size_t position,
+                              const std::filesystem::path& file) {
+  csv_reader rows(file);
+  while (const std::optional<csv_row> row = rows.next()) {
+    if (row->number > header.number && !is_comment(*row) && row->cells != header.cells &&
+        position < row->cells.size() && !is_gap(tidied(row->cells[position]))) {
+      return row->cells[position];
+    }
+  }
+  return {};
+}
+
 /// The `rows` stage has options that these files do not.
 template <class Read>
 auto without_advice_on_options(Read read) {
@@ -49,13 +62,8 @@ named_table::named_table(std::filesystem::path file, std::vector<column> wanted,
 }
 
 void named_table::open() {
-  csv_reader rows(file_);
   find_header();
-  std::optional<csv_row> first = rows.next();
-  while (first &&
-         (first->number <= header_.number || is_comment(*first) || first->cells == header_.cells)) {
-    first = rows.next();
-  }
+  const csv_row as_written = header_;
   table_options reading{.header = header_.number};
   for (std::string& name : header_.cells) {
     name.erase(0, name.find_first_not_of(" \t"));
@@ -69,9 +77,8 @@ void named_table::open() {
     if (!found || wanted_[number].holds == column::kind::text) {
       continue;
     }
-    if (wanted_[number].holds == column::kind::moment && first &&
-        found->position < first->cells.size()) {
-      const std::string& cell = first->cells[found->position];
+    if (wanted_[number].holds == column::kind::moment) {
+      const std::string cell = first_value_under(as_written, found->position, file_);
       found->holds_timestamps = is_time(cell) && !read_number_cell(cell, notation::american) &&
                                 !read_number_cell(cell, notation::european);
     }
@@ -180,7 +187,7 @@ double named_table::number(const std::string& name, double most) const {
   if (const auto value = find_number(name, most)) {
     return *value;
   }
-  refuse(name, "the cell is empty. Fill it in, or remove the row.");
+  refuse(name, "the cell is empty, or marks a missing value. Fill it in, or remove the row.");
 }
 
 std::int64_t named_table::whole_number(const std::string& name, double most) const {

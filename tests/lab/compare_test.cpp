@@ -36,6 +36,16 @@ TEST_F(comparing, every_policy_seed_and_swept_value_has_the_run_that_sim_would_m
   EXPECT_THAT(runs, HasSubstr(fmt::format("\nedf,100,5,{},", figure(alone, "/seconds"))));
 }
 
+TEST_F(comparing, a_swept_figure_that_spans_decades_gets_a_logarithmic_axis) {
+  ASSERT_EQ(call({"compare", example("mixed.toml"), "--cores=2", "--policy=silo", "--seeds=1",
+                  "--sweep=stages.requests.with.rate=50,350"})
+                .status,
+            0);
+  EXPECT_THAT(read_file(out / "sweep-infer-p99-ms.svg"),
+              AllOf(HasSubstr("\"end\">100<"), HasSubstr("\"end\">1000<")));
+  EXPECT_THAT(read_file(out / "sweep-train-tasks-s.svg"), HasSubstr("\"end\">0<"));
+}
+
 TEST_F(comparing, live_runs_and_users_names_stay_text) {
   folder.write("pipeline.toml", R"([stages]
 source = { uses = "arrivals", with = { count = 20 } }
@@ -73,6 +83,7 @@ TEST_F(comparing, a_wrong_call_is_refused_before_any_run) {
                                     {"--seeds=9000", "may be 10000"},
                                     {"--sweep=nodes=1,,2", "a value is missing"},
                                     {"--sweep=stages.infer.share=0.1,7", "share"},
+                                    {"--listen=127.0.0.1:0", "nothing to serve"},
                                     {"--policy=silo,silo", "twice"}}) {
     EXPECT_THAT(call({"compare", example("mixed.toml"), flag}), EndsWithError(2, HasSubstr(cause)));
     EXPECT_FALSE(exists(out));

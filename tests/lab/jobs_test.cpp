@@ -80,6 +80,7 @@ TEST_F(job_traces, a_bad_trace_is_refused_with_its_row_column_and_cause) {
        {std::tuple("submitted,duration\n0,1\n1,soon\n", "row 3, column 2", "soon"),
         {"submitted,duration\n0,1\n\n1,-4\n", "row 4, column 2", "-4"},
         {"submitted,duration\n0,1\n1,\n", "row 3, column 2", "empty"},
+        {"submitted,duration\n,1\n2024-05-31 10:00,1\n", "row 2, column 1", "empty"},
         {"submitted,ended\n5,1\n", "row 2, column 2", "before"},
         {"when,duration\n0,1\n", "row 1", "\"submitted\""},
         {"submitted,duration\n", "trace.csv", "no rows"},

@@ -59,7 +59,8 @@ TEST(least_stranded, leaves_a_scarce_model_to_the_pods_that_need_it) {
   nodes.resize(80, {96'000, 1 << 18, std::vector(4, 1000), "scarce"});
   std::vector<demand> pods(3, {4'000, 1 << 10, 1, 1000});
   pods.push_back({4'000, 1 << 10, 2, 1000, {"scarce"}});
-  EXPECT_GT(mean_allocation("least-stranded", nodes, pods), mean_allocation("fgd", nodes, pods));
+  EXPECT_GT(mean_allocation("least-stranded", nodes, pods), 98);
+  EXPECT_LT(mean_allocation("best-fit", nodes, pods), 95);
 }
 
 struct published_mean {

@@ -142,7 +142,8 @@ TEST_F(policies, examples_built_outside_the_tree_run_live_on_two_nodes_and_simul
   std::filesystem::copy(example(""), folder.path() / "mine");
   const command_result built =
       running_command(
-          {"sh", "-ec", R"(cmake -S mine -B build -DSpillway_DIR="$0"; make -C build edf tiresias)",
+          {"sh", "-ec",
+           R"(cmake -S mine -B build -DSpillway_DIR="$0"; make -j2 -C build edf tiresias)",
            binary_dir() / "lib/cmake/Spillway"},
           folder.path())
           .wait();
