@@ -25,6 +25,7 @@ std::vector<benchmark> all_benchmarks() {
   add_width_benchmarks(all);
   add_recovery_benchmarks(all);
   add_actor_benchmarks(all);
+  add_python_benchmarks(all);
   add_simulator_benchmarks(all);
   add_cascade_study(all);
   add_http_benchmarks(all);

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <random>
 
-#include "benchmarks/command_run.hpp"
+#include "benchmarks/gpu_check/sharing_load.hpp"
+#include "benchmarks/serving_load.hpp"
 #include "runtime/stages/trace.hpp"
 
 // How full lending and spilling keep the machine, and what that costs the owners.
@@ -21,46 +21,7 @@ figures lending(const settings& chosen) {
           {"the same on two nodes of one core", silo / seconds({"--nodes", "2"}), 2}};
 }
 
-/// Training beside requests that come at the given seconds.
-class serving_load {
- public:
-  serving_load(const std::vector<double>& arrivals, int seconds)
-      : seconds_(seconds),
-        trace_(folder_.write("arrivals.csv",
-                             fmt::format("seconds\n{:.6f}\n", fmt::join(arrivals, "\n")))) {}
-
-  [[nodiscard]] json run(words keys = {}, const words& flags = {}) const {
-    keys.insert(keys.end(), {"clients.with.trace=" + trace_.string(),
-                             fmt::format("clients.with.seconds={}", seconds_),
-                             fmt::format("data.with.seconds={}", seconds_)});
-    return report_of("serving", setting(keys, flags));
-  }
-  [[nodiscard]] json run_alone() const { return run({"data.with.count=0"}); }
-  [[nodiscard]] words for_peer() const { return {"serving", trace_, std::to_string(seconds_)}; }
-
- private:
-  test::scratch_folder folder_;
-  int seconds_;
-  std::filesystem::path trace_;
-};
-
-/// Poisson arrivals, 250 a second for the first 0.4 s of each second.
-serving_load bursts(int seconds) {
-  std::mt19937_64 random(1);
-  std::exponential_distribution gap(250.0);
-  std::vector<double> arrivals;
-  for (int second = 0; second < seconds; ++second) {
-    double time = gap(random);
-    while (time < 0.4) {
-      arrivals.push_back(second + time);
-      time += gap(random);
-    }
-  }
-  return {arrivals, seconds};
-}
-
-double steps_of(const json& report) { return rate_of(report, "train"); }
-double p99_of(const json& report) { return latency_ms(report, "infer", "p99"); }
+serving_load bursts(int seconds) { return {gpu_check::bursty_arrivals(seconds), seconds}; }
 
 const std::string steps_title = "training steps a second";
 const std::string p99_title = "requests' p99 in ms";

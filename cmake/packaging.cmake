@@ -69,7 +69,8 @@ if(PROJECT_IS_TOP_LEVEL)
   # The public headers include the first. The second has the demo's photographs.
   set(CPACK_DEBIAN_CORE_PACKAGE_DEPENDS nlohmann-json3-dev)
   set(CPACK_DEBIAN_CORE_PACKAGE_RECOMMENDS lomiri-wallpapers-16.04)
-  set(CPACK_DEBIAN_CORE_PACKAGE_SUGGESTS "spillway-cuda, cmake, g++, openssh-client")
+  set(CPACK_DEBIAN_CORE_PACKAGE_SUGGESTS 
+    "spillway-cuda, cmake, g++, openssh-client, libpython3.11, python3-numpy, python3-threadpoolctl")
   set(CPACK_DEBIAN_CUDA_PACKAGE_NAME spillway-cuda)
   set(CPACK_DEBIAN_CUDA_DESCRIPTION "The back end for NVIDIA GPUs. It needs CUDA 13's libraries.")
   set(CPACK_DEBIAN_CUDA_PACKAGE_DEPENDS "spillway (= ${PROJECT_VERSION})")

@@ -127,6 +127,17 @@ foreach(file IN LISTS client_tests)
     ENVIRONMENT "CUDA_VISIBLE_DEVICES=;SPILLWAY_PROGRAM=$<TARGET_FILE:spillway_command>")
 endforeach()
 
+if(TARGET spillway_python)
+  file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
+  foreach(file IN LISTS python_tests)
+    cmake_path(GET file STEM name)
+    string(REPLACE test_ python. name ${name})
+    add_test(NAME ${name} COMMAND sh -c [[test -x "$0" || exit 77; exec "$0" "$@"]]
+      ${PROJECT_SOURCE_DIR}/build/python/bin/python -m pytest -q -p no:cacheprovider ${file})
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+  endforeach()
+endif()
+
 spillway_add_tests(replicas)
 spillway_add_plugin(replica_stages replicas/programs/replica_stages.cpp)
 add_dependencies(replicas_tests spillway_command replica_stages)

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 #include <spillway/run.hpp>
+#include <algorithm>
 
 #include "cli/command_line.hpp"
 #include "cli/commands.hpp"
@@ -132,15 +133,13 @@ py::tuple lead(const pipeline& stages, const std::filesystem::path& out, int nod
   return py::make_tuple(to_python(report), display.folder);
 }
 
-/// That of `spillway`, or of a program if there are `stages`.
+/// That of `spillway`, or of a program if there are `stages`. `arguments` begin with its name.
 int run_command(const pipeline* stages, std::vector<std::string> own_command,
                 const std::vector<std::string>& arguments) {
   const py::gil_scoped_release for_forks_and_policies;
   deploy::own_command() = std::move(own_command);
-  std::vector<const char*> words{deploy::own_command().back().c_str()};
-  for (const std::string& argument : arguments) {
-    words.push_back(argument.c_str());
-  }
+  std::vector<const char*> words(arguments.size());
+  std::ranges::transform(arguments, words.begin(), &std::string::c_str);
   const auto count = static_cast<int>(words.size());
   return stages != nullptr ? spillway::main(*stages, count, words.data())
                            : cli::run_command_line(count, words.data());

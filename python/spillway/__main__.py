@@ -7,8 +7,8 @@ from spillway._host import run_command
 
 
 def main() -> int:
-    return run_command(None, [os.path.abspath(sys.argv[0])], sys.argv[1:])
+    return run_command(None, [os.path.abspath(sys.argv[0])], sys.argv)
 
 
 if __name__ == "__main__":
-    sys.exit(run_command(None, [sys.executable, "-m", "spillway"], sys.argv[1:]))
+    sys.exit(run_command(None, [sys.executable, "-m", "spillway"], ["spillway", *sys.argv[1:]]))

@@ -19,6 +19,7 @@ from spillway._exchange_stages import Feed, Results
 from spillway._failures import PipelineError, RunError
 from spillway._pipeline import RunSettings, StageEntry
 from spillway._task import Task
+from spillway._traits import is_code
 
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; import spillway._lead as l; l.main(int(sys.argv[1]))"
@@ -109,9 +110,8 @@ class Driver:
 
     def _with_feed(self, name: str, keys: dict[str, Any], file: str, line: int) -> StageEntry:
         items = keys["uses"]
-        is_stage = callable(items) or hasattr(items, "step") or hasattr(items, "produce")
         is_iterable = isinstance(items, Iterable) or hasattr(items, "__getitem__")
-        if is_iterable and not is_stage and not isinstance(items, str):
+        if is_iterable and not is_code(items) and not isinstance(items, str):
             keys = {**keys, "uses": Feed(self._exchange.door, name)}
             self._exchange.supply(name, items)
         return name, keys, file, line

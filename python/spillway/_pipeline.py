@@ -112,6 +112,7 @@ class Pipeline:
     def main(self, arguments: Sequence[str] | None = None) -> NoReturn:
         """Makes this script a command with the flags of `spillway run` and `launch`, and exits.
 
+        `arguments` are those that the script's own parser has left, by default all.
         Every node is a fork of this process, so call it before starting threads or CUDA.
         """
         from spillway import _host
@@ -121,4 +122,15 @@ class Pipeline:
             script[-1] = os.path.abspath(sys.argv[0])
         described = _host.describe_pipeline(self._name, self._header, self._stages)
         arguments = sys.argv[1:] if arguments is None else arguments
-        sys.exit(_host.run_command(described, [sys.executable, *script], arguments))
+        own_command = [sys.executable, *script, *_all_but(arguments, sys.argv[1:])]
+        sys.exit(_host.run_command(described, own_command, [sys.argv[0], *arguments]))
+
+
+def _all_but(taken: Sequence[str], words: Sequence[str]) -> Iterator[str]:
+    """The script's own flags, which it needs again on other hosts."""
+    left = list(taken)
+    for word in words:
+        if left[:1] == [word]:
+            del left[0]
+        else:
+            yield word

@@ -8,7 +8,7 @@ from typing import Any
 from spillway import _native
 from spillway._failures import PipelineError
 from spillway._signatures import Signature
-from spillway._traits import traits_of
+from spillway._traits import has_stage_methods, is_code, traits_of
 
 _CALLS = ("start", "produce", "step", "on_timer", "finish", "save", "restore")
 Calls = dict[str, Callable[..., Any]]
@@ -18,11 +18,11 @@ class Recipe:
     """`keys` are the stage's in the pipeline. The runtime reads the other attributes by name."""
 
     def __init__(self, code: Any, keys: Mapping[str, Any]) -> None:
-        if not (callable(code) or hasattr(code, "step") or hasattr(code, "produce")):
+        if not is_code(code):
             code = _source_of(code)
         self._code = code
         self._is_class = inspect.isclass(code)
-        self._has_methods = self._is_class or hasattr(code, "step") or hasattr(code, "produce")
+        self._has_methods = self._is_class or has_stage_methods(code)
         self.keys = keys
         self.traits = traits_of(code)
         self._names = self._method_names() if self._has_methods else {self._role(): "__call__"}

@@ -53,5 +53,15 @@ def traits_of(stage: object) -> Traits:
     return getattr(stage, "__spillway_traits__", Traits())
 
 
+def has_stage_methods(stage: object) -> bool:
+    """A `range` has a `step` too, which is a number."""
+    return any(callable(getattr(stage, name, None)) for name in ("step", "produce"))
+
+
+def is_code(stage: object) -> bool:
+    """Rather than data that feeds a pipeline."""
+    return callable(stage) or has_stage_methods(stage)
+
+
 def _names(given: Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)

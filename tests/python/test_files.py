@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-from pathlib import Path
 
 import pytest
 from conftest import CHECKOUT, eventually
@@ -258,7 +257,7 @@ def test_saved_attributes_survive_a_kill_and_keep_their_kinds(project):
     assert project.report()["stages"]["Tally"]["completed"] < 290
 
 
-POLICIES = Path(CHECKOUT / "examples/policies")
+POLICIES = CHECKOUT / "examples/policies"
 
 
 def test_a_python_policy_decides_live_and_simulated(project):

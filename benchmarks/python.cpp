@@ -1,0 +1,97 @@
+#include <cstdlib>
+
+#include "benchmarks/gpu_check/sharing_load.hpp"
+#include "benchmarks/serving_load.hpp"
+
+// Stages that are written in Python.
+namespace spillway::bench {
+namespace {
+
+/// The one with NumPy and PyTorch, which the runs inherit.
+std::string chosen_python() {
+  const char* python = std::getenv("SPILLWAY_PYTHON");
+  if (python == nullptr) {
+    throw skipped("it needs SPILLWAY_PYTHON, which `./dev bench` sets");
+  }
+  return python;
+}
+
+figures python_overhead(const settings& chosen) {
+  chosen_python();
+  const std::string title = "tasks a second through Python stages";
+  const double own = rate_of(report_of("python-overhead"), "fourth");
+  figures found{bar(title, "Spillway", own)};
+  if (chosen.has_peers()) {
+    peer_run ray(chosen, "ray", {"overhead"});
+    found.insert(found.end(), {bar(title, "Ray Compiled Graphs", ray["compiled"]),
+                               bar(title, "Ray actors", ray["actors"]),
+                               {"over Ray actors", own / ray["actors"], 20},
+                               {"over Compiled Graphs", own / ray["compiled"], 2}});
+  }
+  // The difference leaves out what starting and ending cost.
+  const auto cost_of_two_tasks = [](double seconds_apart) {
+    const std::string rate = fmt::format("input.with.rate={}", 1 / seconds_apart);
+    return pipeline_run(pipeline_file("python-overhead"), setting({"input.with.count=2", rate}))
+        .cpu_seconds();
+  };
+  found.push_back(at_most("percent of a core when idle",
+                          100 * (cost_of_two_tasks(21) - cost_of_two_tasks(1)) / 20, 1));
+  return found;
+}
+
+figures python_arrays(const settings& chosen) {
+  chosen_python();
+  constexpr double gigabytes = (16 << 20) / 1e9;
+  const std::string title = "GB/s of 16 MiB arrays through Python stages";
+  const double own = rate_of(report_of("python-arrays"), "fourth");
+  figures found{bar(title, "Spillway", gigabytes * own)};
+  if (chosen.has_peers()) {
+    peer_run ray(chosen, "ray", {"tensors"});
+    found.insert(found.end(),
+                 {bar(title, "Ray Compiled Graphs", gigabytes * ray["compiled"]),
+                  bar(title, "Ray actors", gigabytes * ray["actors"]),
+                  {"over Ray's best", own / std::max(ray["compiled"], ray["actors"]), 5}});
+  }
+  return found;
+}
+
+figures python_serving(const settings& /*chosen*/) {
+  chosen_python();
+  const serving_load load(gpu_check::bursty_arrivals(10), 10, "python-serving");
+  const json cascade = load.run();
+  const json alone = load.run_alone();
+  return {{"training steps a second", steps_of(cascade)},
+          {"steps over silo's", steps_of(cascade) / steps_of(load.run({}, {"--policy", "silo"})),
+           1.25},
+          {"requests' p99 in ms", p99_of(cascade)},
+          at_most("p99 over that of serving alone", p99_of(cascade) / p99_of(alone), 1.5)};
+}
+
+figures language_model(const settings& /*chosen*/) {
+  const test::scratch_folder out;
+  measured_command run(
+      {chosen_python(), test::source_dir() / "examples/llm/cascade.py", "--out", out.path()});
+  figures found{at_most("seconds", run.seconds(), 300)};
+  const json results = test::read_json(out.path() / "answers.json");
+  for (const auto& [stage, by_step] : results.at("held_out_loss").items()) {
+    const double first = number(by_step.at("0"));
+    found.insert(found.end(), {{stage + "'s held-out loss at first", first},
+                               at_most(stage + "'s at last, over that",
+                                       number(by_step.at("60")) / first, 0.99)});
+  }
+  const json infer = test::read_json(out.path() / "report.json").at("stages").at("infer");
+  found.insert(found.end(), {{"answers", number(infer.at("completed"))},
+                             {"answers past their deadline", number(infer.at("late"))}});
+  return found;
+}
+
+}  // namespace
+
+void add_python_benchmarks(std::vector<benchmark>& all) {
+  all.insert(all.end(), {{"python", python_overhead},
+                         {"python-arrays", python_arrays},
+                         {"python-serving", python_serving},
+                         {.name = "llm", .measure = language_model, .is_repeated = false}});
+}
+
+}  // namespace spillway::bench

@@ -1,0 +1,103 @@
+"""examples/llm, with a tiny model that is made here."""
+
+import json
+import random
+import sys
+
+import pytest
+from conftest import CHECKOUT, eventually
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+EXAMPLE = CHECKOUT / "examples/llm"
+WORDS = "the a cat dog bird sees hears follows <b> and then . Question Answer :".split()
+
+
+@pytest.fixture(autouse=True)
+def example_modules(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    import tokenizers
+
+    vocabulary = {word: number for number, word in enumerate(["<end>", "?", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    folder = tmp_path / "model"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_layer": 3, "n_head": 2, "vocab_size": len(vocabulary)}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def paragraphs(count):
+    draw = random.Random(0).choice
+    return [
+        " ".join(f"the {draw(WORDS[2:5])} {draw(WORDS[5:8])} a <b> and then" for _ in range(8))
+        for _ in range(count)
+    ]
+
+
+def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
+    (project.folder / "<i>.txt").write_text("\n\n".join(paragraphs(100)))
+    words = [sys.executable, EXAMPLE / "cascade.py", "--model", tiny_model, "--int8"]
+    words += ["--text", project.folder, "--steps=300", "--out", project.out]
+    with project.spawn(words) as first:
+        eventually(lambda: project.committed("text") > 0 or first.poll())
+        assert first.poll() is None, first.stdout.read()
+        first.kill()
+    eventually(lambda: not project.processes())
+    project.finish(project.spawn([*words, "--resume"]))
+
+    assert 0 < project.report()["stages"]["train"]["completed"] < 300
+    results = json.loads((project.out / "answers.json").read_text())
+    for losses in results["held_out_loss"].values():
+        assert list(losses) == [str(step) for step in range(0, 301, 50)]
+        assert losses["300"] < 0.9 * losses["0"]
+    versions = [each["step"] for each in results["answers"]]
+    assert versions == sorted(versions) and versions[0] < versions[-1] == 300
+    page = (project.out / "answers.html").read_text()
+    assert "&lt;i&gt;" in page and "&lt;b&gt;" in page and "<b>" not in page
+
+
+def test_merged_and_int8_weights_compute_what_the_adapter_does(tiny_model):
+    from int8 import Int8Linear
+    from model import linears_of, load_model
+    from tune import Adapter
+
+    ids = torch.arange(12)[None]
+    adapted, blocks = load_model(tiny_model, "cpu")
+    original = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits
+    torch.testing.assert_close(adapted(ids).logits, original)
+    adapter = Adapter(blocks)
+    for parameter in adapter.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+    expected, merged = adapted(ids).logits, adapter.merged_into(blocks.state_dict())
+    assert not torch.allclose(expected, original, atol=0.1)
+
+    plain, plain_blocks = load_model(tiny_model, "cpu")
+    for path, layer in linears_of(plain).items():
+        plain.set_submodule(path, Int8Linear(layer))
+    plain_blocks.load_state_dict(merged)
+    torch.testing.assert_close(plain(ids).logits, expected, atol=0.03, rtol=0)
+
+
+def test_text_is_read_however_it_was_saved(tmp_path):
+    from text import read_paragraphs
+
+    import spillway
+
+    text = "\n\n".join(paragraphs(30) * 2)
+    (tmp_path / "a.txt").write_text(text)
+    learned, held_out = read_paragraphs(tmp_path)
+    assert (len(learned), len(held_out)) == (27, 3) and not set(learned) & set(held_out)
+    (tmp_path / "a.txt").rename(tmp_path / "a.TXT").write_text(text, "utf-8-sig", newline="\r\n")
+    assert read_paragraphs(tmp_path) == (learned, held_out)
+    (tmp_path / "b.md").write_text("café", "latin-1")
+    with pytest.raises(spillway.PipelineError, match="b.md: byte 3 is not UTF-8"):
+        read_paragraphs(tmp_path)
