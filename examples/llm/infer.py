@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from int8 import Int8Linear
-from model import linears_of, load_model, load_tokenizer
+from int8 import quantize
+from model import load_model, load_tokenizer
 from text import prompt_for, read_paragraphs
 
 import spillway
@@ -37,8 +37,8 @@ class Infer:
         self.tokenizer = load_tokenizer(model)
         self.model, self.blocks = load_model(model, ctx.device)
         self.version = 0
-        for path, layer in linears_of(self.model).items() if int8 else ():
-            self.model.set_submodule(path, Int8Linear(layer))
+        if int8:
+            quantize(self.model.base_model)  # The output layer shares the embedding's weights.
 
     def step(self, tasks: list[spillway.Task], ctx: spillway.Context) -> list[dict[str, Any]]:
         latest = ctx.latest()  # It stays the same throughout a step.

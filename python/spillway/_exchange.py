@@ -119,10 +119,12 @@ class Exchange:
             if purpose == "results":
                 self._new_senders.append(peer)
                 self._ringer.send(b"!")
-            elif purpose == "feed":
+                return
+            if purpose == "feed":
                 self._feed(peer, *details)
             else:
                 self._hear_commits(peer)
+        peer.close()
 
     def _feed(self, peer: Connection, source: str, position: int) -> None:
         while True:

@@ -60,7 +60,7 @@ def find_policy(name: str, folder: Path) -> tuple[PolicyRecipe, list[Path]]:
 
 def spelling_of(code: Any) -> str:
     """A journal keeps it, so it says nothing that changes from one run to the next."""
-    named = code if hasattr(code, "__qualname__") else type(code)
+    named = code if hasattr(code, "__qualname__") and hasattr(code, "__module__") else type(code)
     return f"python:{named.__module__}:{named.__qualname__}"
 
 

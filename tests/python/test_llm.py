@@ -66,8 +66,8 @@ def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
 
 
 def test_merged_and_int8_weights_compute_what_the_adapter_does(tiny_model):
-    from int8 import Int8Linear
-    from model import linears_of, load_model
+    from int8 import quantize
+    from model import load_model
     from tune import Adapter
 
     ids = torch.arange(12)[None]
@@ -81,8 +81,7 @@ def test_merged_and_int8_weights_compute_what_the_adapter_does(tiny_model):
     assert not torch.allclose(expected, original, atol=0.1)
 
     plain, plain_blocks = load_model(tiny_model, "cpu")
-    for path, layer in linears_of(plain).items():
-        plain.set_submodule(path, Int8Linear(layer))
+    quantize(plain.base_model)
     plain_blocks.load_state_dict(merged)
     torch.testing.assert_close(plain(ids).logits, expected, atol=0.03, rtol=0)
 

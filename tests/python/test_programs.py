@@ -169,7 +169,7 @@ def test_a_run_that_was_dropped_resumes_after_what_it_had_committed():
         return task
 
     pipeline = chain(range(1500), slow)
-    first = pipeline.results(out="out")
+    first = pipeline.results(out="out", ordered=True)
     before = {task["value"] for task in itertools.islice(first, 1000)}
     first.close()
     after = values(pipeline, out="out", resume=True)
