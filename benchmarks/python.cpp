@@ -60,11 +60,11 @@ figures python_serving(const settings& /*chosen*/) {
   const serving_load load(gpu_check::bursty_arrivals(10), 10, "python-serving");
   const json cascade = load.run();
   const json alone = load.run_alone();
-  return {{"training steps a second", steps_of(cascade)},
-          {"steps over silo's", steps_of(cascade) / steps_of(load.run({}, {"--policy", "silo"})),
-           1.25},
-          {"requests' p99 in ms", p99_of(cascade)},
-          at_most("p99 over that of serving alone", p99_of(cascade) / p99_of(alone), 1.5)};
+  return {
+      {"training steps a second", steps_of(cascade)},
+      {"steps over silo's", steps_of(cascade) / steps_of(load.run({}, {"--policy", "silo"})), 1.25},
+      {"requests' p99 in ms", p99_of(cascade)},
+      at_most("p99 over that of serving alone", p99_of(cascade) / p99_of(alone), 1.5)};
 }
 
 figures language_model(const settings& /*chosen*/) {

@@ -3,10 +3,10 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <spillway/error.hpp>
 #include <spillway/run.hpp>
-#include <algorithm>
 
 #include "cli/command_line.hpp"
 #include "cli/commands.hpp"

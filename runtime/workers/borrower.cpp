@@ -1,12 +1,10 @@
 #include "runtime/workers/borrower.hpp"
 
 #include <nlohmann/json.hpp>
-#include <optional>
 
 #include "runtime/data/lineage.hpp"
 #include "runtime/memory/storage.hpp"
 #include "runtime/workers/protocol.hpp"
-#include "runtime/workers/shared_memory.hpp"
 
 namespace spillway::workers {
 
@@ -26,22 +24,40 @@ struct borrower::loan final : gpu::shared_block {
   borrower& owner;
   std::uint64_t number;
   std::atomic<std::uint64_t> mentions = 0;
-  std::optional<mapping> shared;
+  std::shared_ptr<mapping> shared;
   std::shared_ptr<std::byte> own;
   /// Set if the node has the same bytes.
   std::byte* first = nullptr;
 };
 
-std::shared_ptr<borrower::loan> borrower::open(const json& described) {
-  return std::make_shared<loan>(*this, described.at("loan"));
+std::shared_ptr<mapping> borrower::map_for_writing(const descriptor& file, std::size_t size,
+                                                   std::uint64_t reused) {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found =
+          std::ranges::find_if(kept_, [&](const auto& each) { return each.first == reused; });
+      found != kept_.end()) {
+    return found->second;
+  }
+  auto made = std::make_shared<mapping>(file, size, true);
+  if (reused != 0) {
+    kept_.emplace_back(reused, made);
+    kept_bytes_ += size;
+  }
+  while (kept_bytes_ > most_spare_bytes || kept_.size() > most_spares) {
+    kept_bytes_ -= kept_.front().second->size();
+    kept_.erase(kept_.begin());
+  }
+  return made;
 }
 
-tensor borrower::accept(const json& described, attachments& beside) {
-  const std::shared_ptr<loan> taken = open(described);
+tensor borrower::accept(attachments& beside) {
+  const auto described = beside.take<tensor_record>();
+  const auto taken = std::make_shared<loan>(*this, described.loan);
   taken->frozen = true;
-  std::size_t size = described.value<std::size_t>("mapped_bytes", 0);
+  std::size_t size = described.mapped_bytes;
   if (size > 0) {
-    taken->first = taken->shared.emplace(beside.take_file(), size, false).first();
+    taken->shared = std::make_shared<mapping>(beside.take_file(), size, false);
+    taken->first = taken->shared->first();
   } else {
     gpu::buffer copy = beside.take_bytes();
     size = copy.size;
@@ -51,25 +67,26 @@ tensor borrower::accept(const json& described, attachments& beside) {
   return view_in({{taken->first, gpu::block_owner{taken}}, size}, described);
 }
 
-task borrower::accept_task(json& described, attachments& beside) {
-  task taken = read_content(described, [&](const json& each) { return accept(each, beside); });
-  if (described.contains("id")) {
-    task_access::set_lineage(
-        taken, std::make_shared<detail::lineage>(detail::lineage{
-                   .sender = detail::lasting_name(described.at("sender").get<std::string>()),
-                   .spelt_id = described.at("id"),
-                   .index = described.at("index")}));
+task borrower::accept_task(attachments& beside) {
+  task taken = take_content(beside, [&] { return accept(beside); });
+  if (beside.take<bool>()) {
+    auto origin = std::make_shared<detail::lineage>();
+    origin->sender = detail::lasting_name(beside.take_text());
+    origin->spelt_id = beside.take_text();
+    origin->index = beside.take<std::uint64_t>();
+    task_access::set_lineage(taken, std::move(origin));
   }
   return taken;
 }
 
 std::shared_ptr<std::byte> borrower::accept_memory(const json& described, attachments& beside) {
-  const std::shared_ptr<loan> taken = open(described);
+  const auto taken = std::make_shared<loan>(*this, described.at("loan"));
   if (!described.contains("mapped_bytes")) {
     return {nullptr, gpu::block_owner{taken}};
   }
-  taken->first =
-      taken->shared.emplace(beside.take_file(), described.at("mapped_bytes"), true).first();
+  taken->shared =
+      map_for_writing(beside.take_file(), described.at("mapped_bytes"), described.at("reused"));
+  taken->first = taken->shared->first();
   return {taken->first, gpu::block_owner{taken}};
 }
 
@@ -80,38 +97,33 @@ tensor borrower::charge_to(const std::shared_ptr<std::byte>& grant, const tensor
   return tensor_access::from_body(std::move(body));
 }
 
-json borrower::describe(const tensor& sent, attachments& beside) {
+void borrower::describe(const tensor& sent, attachments& beside) {
   const detail::tensor_body& body = tensor_access::body_of(sent);
   const std::shared_ptr<loan> in = gpu::block_of<loan>(body.data);
-  json described;
-  if (in && in->first != nullptr) {
+  const bool node_has_it = in && in->first != nullptr;
+  tensor_record described = node_has_it ? describe_view(sent, in->first) : describe_layout(sent);
+  described.loan = in ? in->number : 0;
+  beside.add(described);
+  if (node_has_it) {
     in->frozen = true;
-    described = describe_view(sent, in->first);
   } else {
     if (body.stored != nullptr) {
       body.stored->mark_emitted();
     }
-    beside.bytes.push_back(tensor_access::packed(sent));
-    described = describe_layout(sent);
+    beside.add_bytes(tensor_access::packed(sent));
   }
   if (in) {
     ++in->mentions;
-    described["loan"] = in->number;
   }
-  return described;
 }
 
-json borrower::describe(const task& sent, attachments& beside, const batch& inputs) {
+void borrower::describe(const task& sent, attachments& beside, const batch& inputs) {
   // The source of shared blocks would cost a question, for a copy that is read just once.
   const gpu::block_source_scope private_memory(nullptr);
-  json described =
-      describe_content(sent, [&](const tensor& each) { return describe(each, beside); });
+  add_content(sent, beside, [&](const tensor& each) { describe(each, beside); });
   const auto parent =
       std::ranges::find(inputs, task_access::lineage_of(sent), task_access::lineage_of);
-  if (parent != inputs.end()) {
-    described["from"] = parent - inputs.begin();
-  }
-  return described;
+  beside.add<std::size_t>(parent - inputs.begin());
 }
 
 void borrower::post_releases(channel& link) {
@@ -119,7 +131,12 @@ void borrower::post_releases(channel& link) {
   const auto ended = std::exchange(ended_, {});
   lock.unlock();
   if (!ended.empty()) {
-    link.post({{"is", "release"}, {"loans", ended}});
+    attachments beside;
+    for (const auto& [number, mentions] : ended) {
+      beside.add(number);
+      beside.add(mentions);
+    }
+    link.post({{"is", "release"}, {"count", ended.size()}}, std::move(beside));
   }
 }
 

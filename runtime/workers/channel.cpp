@@ -10,13 +10,15 @@
 
 #include "gpu/host/shared_block.hpp"
 
-// On the socket: a `prefix`, the size of each run of bytes, the message, those bytes, and one more
-// byte for each group of descriptors. Both ends are forks of one process, so there is no version.
+// On the socket: a `prefix`, the size of each run of bytes, the message, the records, those runs,
+// and one more byte for each group of descriptors. Both ends are forks of one process, so there is
+// no version.
 namespace spillway::workers {
 namespace {
 
 struct prefix {
   std::uint64_t message_bytes = 0;
+  std::uint64_t record_bytes = 0;
   std::uint32_t runs = 0;
   std::uint32_t files = 0;
 };
@@ -53,20 +55,7 @@ void expect_open(ssize_t result) {
 
 int flags_for(const channel::patience& left) { return left ? MSG_DONTWAIT : 0; }
 
-template <class T>
-T take_first(std::deque<T>& from) {
-  if (from.empty()) {
-    throw std::runtime_error("a message between a node and its worker lacks an attachment");
-  }
-  T first = std::move(from.front());
-  from.pop_front();
-  return first;
-}
-
 }  // namespace
-
-gpu::buffer attachments::take_bytes() { return take_first(bytes); }
-descriptor attachments::take_file() { return take_first(files); }
 
 std::pair<descriptor, descriptor> channel::make_ends() {
   std::array<int, 2> ends{};
@@ -94,17 +83,17 @@ void channel::post(const json& message, attachments&& beside, const patience& le
   const std::size_t lead_bytes = sizeof(prefix) + beside.bytes.size() * sizeof(std::size_t);
   const auto frame = std::make_shared<std::vector<std::uint8_t>>(lead_bytes);
   json::to_msgpack(message, *frame);
-  const prefix sizes{frame->size() - lead_bytes, static_cast<std::uint32_t>(beside.bytes.size()),
+  const prefix sizes{frame->size() - lead_bytes, beside.records.size(),
+                     static_cast<std::uint32_t>(beside.bytes.size()),
                      static_cast<std::uint32_t>(beside.files_to_send.size())};
+  frame->insert(frame->end(), beside.records.begin(), beside.records.end());
   std::memcpy(frame->data(), &sizes, sizeof sizes);
   outbox_.push_back({{frame, reinterpret_cast<std::byte*>(frame->data())}, frame->size()});
   std::uint8_t* next_size = frame->data() + sizeof sizes;
   for (gpu::buffer& run : beside.bytes) {
     std::memcpy(next_size, &run.size, sizeof run.size);
     next_size += sizeof run.size;
-    if (run.size > 0) {
-      outbox_.push_back(std::move(run));
-    }
+    outbox_.push_back(std::move(run));
   }
   if (!beside.files_to_send.empty()) {
     flush(left);
@@ -201,15 +190,16 @@ json channel::receive(attachments& beside, const patience& left) {
   read(&sizes, sizeof sizes, left);
   std::vector<std::size_t> run_sizes(sizes.runs);
   read(run_sizes.data(), sizes.runs * sizeof(std::size_t), left);
-  std::vector<std::uint8_t> packed(sizes.message_bytes);
-  read(packed.data(), packed.size(), left);
+  beside.records.resize(sizes.message_bytes + sizes.record_bytes);
+  beside.records_taken = sizes.message_bytes;
+  read(beside.records.data(), beside.records.size(), left);
   for (const std::size_t size : run_sizes) {
     read(beside.bytes.emplace_back(gpu::allocate_host(size)).data.get(), size, left);
   }
   while (beside.files.size() < sizes.files) {
     read_files(beside, left);
   }
-  return json::from_msgpack(packed);
+  return json::from_msgpack(beside.records.data(), beside.records.data() + sizes.message_bytes);
 }
 
 }  // namespace spillway::workers

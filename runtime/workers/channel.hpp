@@ -5,22 +5,10 @@
 #include <spillway/task.hpp>
 #include <vector>
 
-#include "gpu/buffer.hpp"
 #include "runtime/data/time.hpp"
-#include "runtime/host/descriptor.hpp"
+#include "runtime/workers/attachments.hpp"
 
 namespace spillway::workers {
-
-/// What travels beside a message. Its reader takes each kind in the order that its writer added it.
-struct attachments {
-  gpu::buffer take_bytes();
-  descriptor take_file();
-
-  std::deque<gpu::buffer> bytes;
-  /// A writer's, which it keeps open until they are posted.
-  std::vector<int> files_to_send;
-  std::deque<descriptor> files;
-};
 
 /// The other end has gone, or the wait for it has run out.
 struct channel_broken {

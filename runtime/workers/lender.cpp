@@ -29,25 +29,21 @@ class lender::charge {
   room_request request_;
 };
 
-json lender::open(loan made, attachments& beside) {
-  json described;
-  if (const auto shared = gpu::block_of<shared_memory::block>(made.elements.data)) {
+std::pair<std::uint64_t, const segment*> lender::open(loan made, attachments& beside) {
+  const auto shared = gpu::block_of<shared_memory::block>(made.elements.data);
+  if (shared) {
     shared->frozen = true;
     beside.files_to_send.push_back(shared->held->file.get());
-    described["mapped_bytes"] = made.elements.size;
-  } else if (made.elements.data) {
-    beside.bytes.push_back(made.elements);
   }
   const std::scoped_lock lock(mutex_);
   loans_.emplace(++last_number_, std::move(made));
-  described["loan"] = last_number_;
-  return described;
+  return {last_number_, shared ? shared->held.get() : nullptr};
 }
 
-json lender::lend(const tensor& lent, attachments& beside) {
+void lender::lend(const tensor& lent, attachments& beside) {
   const detail::tensor_body& body = tensor_access::body_of(lent);
   loan made;
-  json described = describe_layout(lent);
+  tensor_record described = describe_layout(lent);
   const std::size_t bytes = lent.size_bytes();
   if (const auto shared = gpu::block_of<shared_memory::block>(body.data)) {
     const mapping& whole = shared->held->memory;
@@ -63,18 +59,25 @@ json lender::lend(const tensor& lent, attachments& beside) {
   if (body.stored != nullptr) {
     made.original = lent;
   }
-  described.update(open(std::move(made), beside));
-  return described;
+  gpu::buffer elements = made.elements;
+  const auto [number, to_map] = open(std::move(made), beside);
+  described.loan = number;
+  described.mapped_bytes = to_map != nullptr ? elements.size : 0;
+  beside.add(described);
+  if (to_map == nullptr) {
+    beside.add_bytes(std::move(elements));
+  }
 }
 
-json lender::lend(const task& lent, attachments& beside) {
-  json described = describe_content(lent, [&](const tensor& each) { return lend(each, beside); });
-  if (task_access::lineage_of(lent)) {
-    described["id"] = lent.id();
-    described["index"] = lent.index();
-    described["sender"] = lent.sender();
+void lender::lend(const task& lent, attachments& beside) {
+  add_content(lent, beside, [&](const tensor& each) { lend(each, beside); });
+  const bool has_id = task_access::lineage_of(lent) != nullptr;
+  beside.add(has_id);
+  if (has_id) {
+    beside.add_text(lent.sender());
+    beside.add_text(lent.id());
+    beside.add<std::uint64_t>(lent.index());
   }
-  return described;
 }
 
 json lender::grant(std::size_t bytes, bool shared, tenant* payer, attachments& beside) {
@@ -82,14 +85,20 @@ json lender::grant(std::size_t bytes, bool shared, tenant* payer, attachments& b
   if (shared) {
     made.elements = {memory_->allocate(bytes), bytes};
   }
-  return open(std::move(made), beside);
+  const auto [number, to_map] = open(std::move(made), beside);
+  json described = {{"loan", number}};
+  if (to_map != nullptr) {
+    described["mapped_bytes"] = bytes;
+    described["reused"] = to_map->is_reused ? to_map->serial : 0;
+  }
+  return described;
 }
 
-tensor lender::take(const json& described, attachments& beside, bool emitted) {
+tensor lender::take(attachments& beside, bool emitted) {
+  const auto described = beside.take<tensor_record>();
   loan found;
-  if (described.contains("loan")) {
+  if (const std::uint64_t number = described.loan; number != 0) {
     const std::scoped_lock lock(mutex_);
-    const std::uint64_t number = described.at("loan");
     loan& known = loans_.at(number);
     found = known;
     if (emitted) {
@@ -99,7 +108,7 @@ tensor lender::take(const json& described, attachments& beside, bool emitted) {
       loans_.erase(number);
     }
   }
-  if (!described.contains("offset")) {
+  if (!described.is_view) {
     return view_in(beside.take_bytes(), described);
   }
   const tensor view = view_in(found.elements, described);
@@ -114,22 +123,21 @@ tensor lender::take(const json& described, attachments& beside, bool emitted) {
   return tensor_access::from_body(std::move(body));
 }
 
-task lender::take(json& described, attachments& beside, const batch& inputs, bool emitted) {
-  task taken =
-      read_content(described, [&](const json& each) { return take(each, beside, emitted); });
-  if (described.contains("from")) {
-    task_access::set_lineage(taken, task_access::lineage_of(inputs.at(described.at("from"))));
+task lender::take(attachments& beside, const batch& inputs, bool emitted) {
+  task taken = take_content(beside, [&] { return take(beside, emitted); });
+  if (const auto parent = beside.take<std::size_t>(); parent < inputs.size()) {
+    task_access::set_lineage(taken, task_access::lineage_of(inputs[parent]));
   }
   return taken;
 }
 
-void lender::release(const json& loans) {
+void lender::release(std::size_t count, attachments& beside) {
   std::vector<decltype(loans_)::node_type> ended;  // Freed outside the lock.
   const std::scoped_lock lock(mutex_);
-  for (const json& entry : loans) {
-    const std::uint64_t number = entry.at(0);
+  for (; count > 0; --count) {
+    const auto number = beside.take<std::uint64_t>();
     loan& known = loans_.at(number);
-    known.final_mentions = entry.at(1).get<std::uint64_t>();
+    known.final_mentions = beside.take<std::uint64_t>();
     if (known.mentions == known.final_mentions) {
       ended.push_back(loans_.extract(number));
     }

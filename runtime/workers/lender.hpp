@@ -19,18 +19,18 @@ class lender {
   explicit lender(std::shared_ptr<shared_memory> memory) : memory_(std::move(memory)) {}
 
   /// For reading. A large tensor is copied to shared memory unless it is there already.
-  json lend(const tensor& lent, attachments& beside);
-  json lend(const task& lent, attachments& beside);
+  void lend(const tensor& lent, attachments& beside);
+  void lend(const task& lent, attachments& beside);
   /// For writing: `bytes` counted against `payer`, if any, and in shared memory if that is wanted
   /// and can be had. Throws out_of_memory.
   json grant(std::size_t bytes, bool shared, tenant* payer, attachments& beside);
 
   /// What the worker has sent. Once `emitted`, it no longer counts against the stage's quota.
-  tensor take(const json& described, attachments& beside, bool emitted);
+  tensor take(attachments& beside, bool emitted);
   /// It descends from one of `inputs` if the worker says so.
-  task take(json& described, attachments& beside, const batch& inputs, bool emitted);
+  task take(attachments& beside, const batch& inputs, bool emitted);
 
-  void release(const json& loans);
+  void release(std::size_t count, attachments& beside);
   /// The worker has died, and holds nothing.
   void refund_all();
 
@@ -47,7 +47,8 @@ class lender {
     std::optional<std::uint64_t> final_mentions;
   };
 
-  json open(loan made, attachments& beside);
+  /// Returns its number, and what to map if there is anything.
+  std::pair<std::uint64_t, const segment*> open(loan made, attachments& beside);
 
   std::shared_ptr<shared_memory> memory_;
   std::mutex mutex_;

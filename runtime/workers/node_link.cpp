@@ -70,7 +70,20 @@ void node_line::serve() {
 }
 
 void node_line::note(const json& message, attachments&& beside) {
+  post_emissions();
   or_exit([&] { link_.post(message, std::move(beside)); });
+}
+
+void node_line::note_emission(attachments&& emission) {
+  emissions_.append(std::move(emission));
+  ++emission_count_;
+}
+
+void node_line::post_emissions() {
+  if (emission_count_ > 0) {
+    const json message = {{"is", "emit"}, {"count", std::exchange(emission_count_, 0)}};
+    or_exit([&] { link_.post(message, std::exchange(emissions_, {})); });
+  }
 }
 
 void node_line::flush() {
@@ -95,6 +108,7 @@ json node_line::next_answer(attachments& received) {
     }
     done["is"] = "done";
     done["cpu_time"] = (gpu::thread_cpu_time() - before).count();
+    post_emissions();
     node_.loans().post_releases(link_);
     note(done, std::move(beside));
     flush();
@@ -102,6 +116,7 @@ json node_line::next_answer(attachments& received) {
 }
 
 json node_line::ask(const json& question, attachments& received, attachments&& beside) {
+  post_emissions();
   node_.loans().post_releases(link_);
   note(question, std::move(beside));
   flush();

@@ -39,6 +39,8 @@ class node_line {
   [[noreturn]] void serve();
   /// It leaves with the next question, or when the call is done.
   void note(const json& message, attachments&& beside = {});
+  /// The same, for an output's name and task. Those in a row make one note.
+  void note_emission(attachments&& emission);
   void flush();
   /// Throws what the node met with.
   json ask(const json& question, attachments& received, attachments&& beside = {});
@@ -48,10 +50,13 @@ class node_line {
 
  private:
   json next_answer(attachments& received);
+  void post_emissions();
 
   node_link& node_;
   channel link_;
   call_handler handle_;
+  attachments emissions_;
+  std::size_t emission_count_ = 0;
 };
 
 }  // namespace spillway::workers

@@ -60,42 +60,53 @@ void throw_described(const json& error) {
   throw std::runtime_error(cause);
 }
 
-json describe_layout(const tensor& of) { return {{"type", of.type()}, {"shape", of.shape()}}; }
+tensor_record describe_layout(const tensor& of) {
+  const detail::tensor_body& body = detail::tensor_access::body_of(of);
+  return {.type = body.type, .dimensions = body.dimensions, .shape = body.shape};
+}
 
-json describe_view(const tensor& of, const std::byte* base) {
-  json described = describe_layout(of);
-  described["strides"] = of.strides();
-  described["offset"] = static_cast<const std::byte*>(of.data()) - base;
+tensor_record describe_view(const tensor& of, const std::byte* base) {
+  tensor_record described = describe_layout(of);
+  described.is_view = true;
+  described.strides = detail::tensor_access::body_of(of).strides;
+  described.offset = static_cast<const std::byte*>(of.data()) - base;
   return described;
 }
 
-tensor view_in(const gpu::buffer& memory, const json& described) {
-  detail::tensor_body body =
-      detail::lay_out(described.at("type"), described.at("shape").get<std::vector<std::int64_t>>());
-  for (std::size_t axis = 0; described.contains("strides") && axis < body.dimensions; ++axis) {
-    body.strides[axis] = described.at("strides").at(axis);
+tensor view_in(const gpu::buffer& memory, const tensor_record& described) {
+  const std::size_t dimensions = std::min(described.dimensions, detail::max_dimensions);
+  detail::tensor_body body = detail::lay_out(described.type, {described.shape.data(), dimensions});
+  if (described.is_view) {
+    body.strides = described.strides;
   }
-  const auto offset = described.value<std::int64_t>("offset", 0);
-  if (!fits_in(body, offset, memory.size)) {
+  if (!fits_in(body, described.offset, memory.size)) {
     throw std::runtime_error("a tensor between a node and its worker lies outside its memory");
   }
-  body.data = {memory.data, memory.data.get() + offset};
+  body.data = {memory.data, memory.data.get() + described.offset};
   return detail::tensor_access::from_body(std::move(body));
 }
 
-json describe_content(const task& of, const std::function<json(const tensor&)>& describe_tensor) {
-  detail::task_access::weight_bytes(of);  // Refuses fields that nest too deep to be read.
-  json described = {{"fields", of.fields()}, {"tensors", json::array()}};
-  for (const auto& [name, value] : of.tensors()) {
-    described["tensors"].emplace_back(describe_tensor(value))["name"] = name;
+void add_content(const task& of, attachments& beside,
+                 const std::function<void(const tensor&)>& add_tensor) {
+  std::string fields;
+  if (detail::task_access::has_fields(of)) {
+    detail::task_access::weight_bytes(of);  // Refuses fields that nest too deep to be read.
+    json::to_msgpack(of.fields(), fields);
   }
-  return described;
+  beside.add_text(fields);
+  beside.add(of.tensors().size());
+  for (const auto& [name, value] : of.tensors()) {
+    beside.add_text(name);
+    add_tensor(value);
+  }
 }
 
-task read_content(json& described, const std::function<tensor(const json&)>& read_tensor) {
-  task content(std::move(described.at("fields")));
-  for (const json& entry : described.at("tensors")) {
-    content.set_tensor(entry.at("name"), read_tensor(entry));
+task take_content(attachments& beside, const std::function<tensor()>& take_tensor) {
+  const std::string_view fields = beside.take_text();
+  task content = fields.empty() ? task() : task(json::from_msgpack(fields));
+  for (auto left = beside.take<std::size_t>(); left > 0; --left) {
+    std::string name(beside.take_text());
+    content.set_tensor(std::move(name), take_tensor());
   }
   return content;
 }

@@ -5,8 +5,10 @@
 #include <spillway/task.hpp>
 
 #include "runtime/data/tensor_body.hpp"
+#include "runtime/workers/attachments.hpp"
 
-// What a node and a worker say to each other. Every message is a map whose "is" names it.
+// What a node and a worker say to each other. Every message is a map whose "is" names it. Its tasks
+// and tensors are among its attachments.
 //
 // On the worker's control channel:
 //   to it     `channel`: a descriptor, for which it starts a thread
@@ -16,7 +18,8 @@
 //   from it   `hello`, once
 //   to it     a call: `start`, `produce`, `step`, `on_timer`, `finish`, `resume`, `save`,
 //             `restore`, `destroy`, or `iterate` over part of a `parallel_for`
-//   from it   notes: `emit`, `set_timer`, `cancel_timer`, `retire`, `log` and `release`
+//   from it   notes: `emit` of a "count" of tasks, `set_timer`, `cancel_timer`, `retire`, `log` and
+//   `release`
 //             questions: `latest`, `version`, `allocate`, `defer`, `waker`, `output_path`,
 //             `parallel_for`, `all_reduce`, `all_gather` and `broadcast`
 //   to it     an `answer` to each question, with calls of `iterate` before that of `parallel_for`
@@ -35,15 +38,30 @@ json describe_current_exception();
 /// As the nearest type that stages can catch.
 [[noreturn]] void throw_described(const json& error);
 
-/// The type and the shape.
-json describe_layout(const tensor& of);
-/// The same, with the strides, and where its first element lies after `base`.
-json describe_view(const tensor& of, const std::byte* base);
-/// The tensor in `memory` that either of those described. Throws if it reaches outside.
-tensor view_in(const gpu::buffer& memory, const json& described);
+struct tensor_record {
+  dtype type = dtype::uint8;
+  /// Otherwise its elements are in row-major order, from the start of their memory.
+  bool is_view = false;
+  std::size_t dimensions = 0;
+  std::array<std::int64_t, detail::max_dimensions> shape{};
+  std::array<std::int64_t, detail::max_dimensions> strides{};
+  std::int64_t offset = 0;
+  /// Zero if there is none.
+  std::uint64_t loan = 0;
+  /// To a worker: the size of the file that comes beside it in place of bytes, if one does.
+  std::size_t mapped_bytes = 0;
+};
 
-/// The fields and the tensors.
-json describe_content(const task& of, const std::function<json(const tensor&)>& describe_tensor);
-task read_content(json& described, const std::function<tensor(const json&)>& read_tensor);
+/// The type and the shape.
+tensor_record describe_layout(const tensor& of);
+/// The same, with the strides, and where its first element lies after `base`.
+tensor_record describe_view(const tensor& of, const std::byte* base);
+/// The tensor in `memory` that either of those described. Throws if it reaches outside.
+tensor view_in(const gpu::buffer& memory, const tensor_record& described);
+
+/// The fields, and the tensors with their names.
+void add_content(const task& of, attachments& beside,
+                 const std::function<void(const tensor&)>& add_tensor);
+task take_content(attachments& beside, const std::function<tensor()>& take_tensor);
 
 }  // namespace spillway::workers

@@ -21,8 +21,8 @@ void tell_ending(node_link& node, const actor_notice& ending, const batch& paren
   attachments beside;
   try {
     for (const auto& [name, output] : ending.outputs) {
-      news["outputs"].push_back(
-          {{"output", name}, {"task", borrower::describe(output, beside, parents)}});
+      borrower::describe(output, beside, parents);
+      news["outputs"].push_back(name);
     }
   } catch (const std::exception& error) {
     news["failure"] = explain(error);
@@ -78,10 +78,9 @@ void remote_context::emit(std::string_view output_name, task output) {
     emitted_bytes_ += task_access::weight_bytes(output);
   }
   attachments beside;
-  const json note = {{"is", "emit"},
-                     {"output", output_name},
-                     {"task", borrower::describe(output, beside, *inputs_)}};
-  node_line::current().note(note, std::move(beside));
+  beside.add_text(output_name);
+  borrower::describe(output, beside, *inputs_);
+  node_line::current().note_emission(std::move(beside));
 }
 
 completion remote_context::defer() {
@@ -119,10 +118,10 @@ task remote_context::latest(std::string_view leader) const {
   versioned_task known = commons_.leaders[std::string(leader)];
   lock.unlock();
   attachments received;
-  json answer = node_line::current().ask(
+  const json answer = node_line::current().ask(
       {{"is", "latest"}, {"leader", leader}, {"known", known.version}}, received);
-  if (answer.contains("task")) {
-    known = {answer.at("version"), commons_.node.loans().accept_task(answer["task"], received)};
+  if (answer.at("version") != known.version) {
+    known = {answer.at("version"), commons_.node.loans().accept_task(received)};
     lock.lock();
     commons_.leaders.find(leader)->second = known;
   }
@@ -185,12 +184,12 @@ tensor remote_context::to_device(const tensor& source) {
   return copy;
 }
 
-tensor remote_context::collective(json question, const tensor& values) {
+tensor remote_context::collective(const json& question, const tensor& values) {
   attachments beside;
-  question["tensor"] = borrower::describe(values, beside);
+  borrower::describe(values, beside);
   attachments received;
-  const json answer = node_line::current().ask(question, received, std::move(beside));
-  const tensor result = commons_.node.loans().accept(answer.at("tensor"), received);
+  node_line::current().ask(question, received, std::move(beside));
+  const tensor result = commons_.node.loans().accept(received);
   return values.on_gpu() ? to_device(result) : result;
 }
 

@@ -81,7 +81,7 @@ class remote_context final : public context {
   void log(std::string_view line) override;
 
  private:
-  tensor collective(json question, const tensor& values);
+  tensor collective(const json& question, const tensor& values);
 
   worker_commons& commons_;
   const std::uint64_t instance_;

@@ -14,8 +14,7 @@
 namespace spillway::workers {
 namespace {
 
-constexpr std::size_t most_spares = 32;
-constexpr std::size_t most_spare_bytes = std::size_t{128} << 20;
+std::atomic<std::uint64_t> last_serial = 0;
 
 rlim_t limit_on(int resource) {
   rlimit limit{};
@@ -66,7 +65,8 @@ mapping::mapping(const descriptor& file, std::size_t size, bool writable)
 
 mapping::~mapping() { munmap(first_, size_); }
 
-segment::segment(std::size_t size) : file(make_file(size)), memory(file, size, true) {}
+segment::segment(std::size_t size)
+    : file(make_file(size)), memory(file, size, true), serial(++last_serial) {}
 
 shared_memory::block::~block() {
   --home->in_use_;
@@ -106,6 +106,7 @@ std::unique_ptr<segment> shared_memory::take_spare(std::size_t size) {
       std::unique_ptr<segment> found = std::move(spares_[position]);
       spares_.erase(spares_.begin() + static_cast<std::ptrdiff_t>(position));
       spare_bytes_ -= size;
+      found->is_reused = true;
       return found;
     }
   }

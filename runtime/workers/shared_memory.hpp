@@ -38,7 +38,14 @@ struct segment {
 
   descriptor file;
   mapping memory;
+  /// From 1, and never that of another.
+  std::uint64_t serial;
+  bool is_reused = false;
 };
+
+/// What a node keeps of freed segments, and a worker of their mappings.
+inline constexpr std::size_t most_spares = 32;
+inline constexpr std::size_t most_spare_bytes = std::size_t{128} << 20;
 
 /// The memory that a node shares with its workers. Make it with make_shared: tensors keep it alive.
 class shared_memory : public std::enable_shared_from_this<shared_memory> {

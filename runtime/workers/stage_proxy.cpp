@@ -82,17 +82,15 @@ class stage_proxy final : public detail::any_stage, public takes_runs {
 
   task save(context& ctx) override {
     worker_call call(*place_->host, {.name = "save", .ctx = &ctx});
-    json done = make_or_fail(call, *place_, {{"is", "save"}});
-    return place_->host->loans().take(done.at("state"), call.received(), {}, false);
+    make_or_fail(call, *place_, {{"is", "save"}});
+    return place_->host->loans().take(call.received(), {}, false);
   }
 
   void restore(const task& state, context& ctx) override {
     worker_call call(*place_->host, {.name = "restore", .ctx = &ctx});
     attachments beside;
-    json request = {{"is", "restore"},
-                    {"restoring", true},
-                    {"state", place_->host->loans().lend(state, beside)}};
-    make_or_fail(call, *place_, std::move(request), std::move(beside));
+    place_->host->loans().lend(state, beside);
+    make_or_fail(call, *place_, {{"is", "restore"}, {"restoring", true}}, std::move(beside));
   }
 
  private:
@@ -180,9 +178,11 @@ class stage_proxy final : public detail::any_stage, public takes_runs {
       throw place_->host->await_end(false);
     }
     attachments beside;
-    for (std::size_t position = 0; terms.inputs != nullptr && position < terms.inputs->size();
-         ++position) {
-      request["inputs"].push_back(place_->host->loans().lend((*terms.inputs)[position], beside));
+    if (terms.inputs != nullptr) {
+      request["inputs"] = terms.inputs->size();
+      for (const task& input : *terms.inputs) {
+        place_->host->loans().lend(input, beside);
+      }
     }
     remote_work work(place_, request.at("work"));
     worker_call call(*place_->host, terms);

@@ -58,7 +58,7 @@ void worker::listen() {
 
 void worker::hear(json& news, attachments& beside) {
   if (news.at("is") == "release") {
-    loans_.release(news.at("loans"));
+    loans_.release(news.at("count"), beside);
   } else if (news.at("is") == "wake") {
     std::unique_lock lock(mutex_);
     const auto found = wakers_.find(news.at("instance"));
@@ -79,9 +79,8 @@ void worker::complete(json& news, attachments& beside) {
     step.rest.fail(news.at("failure"));
     return;
   }
-  for (json& entry : news.at("outputs")) {
-    step.rest.emit(entry.at("output").get<std::string>(),
-                   loans_.take(entry.at("task"), beside, step.inputs, true));
+  for (const json& name : news.at("outputs")) {
+    step.rest.emit(name.get<std::string>(), loans_.take(beside, step.inputs, true));
   }
   step.rest.complete();
 }

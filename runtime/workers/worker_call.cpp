@@ -132,14 +132,17 @@ bool worker_call::take_note(json& note) {
   const auto& kind = note.at("is").get_ref<const std::string&>();
   const auto text = [&](const char* key) { return note.at(key).get<std::string>(); };
   if (kind == "release") {
-    worker_.loans().release(note.at("loans"));
+    worker_.loans().release(note.at("count"), received_);
     return true;
   }
   try {
     if (kind == "emit") {
-      task output = worker_.loans().take(note.at("task"), received_, *terms_.inputs, true);
-      if (!terms_.is_repeat) {
-        outputs_.emplace_back(text("output"), std::move(output));
+      for (std::size_t left = note.at("count"); left > 0; --left) {
+        std::string name(received_.take_text());
+        task output = worker_.loans().take(received_, *terms_.inputs, true);
+        if (!terms_.is_repeat) {
+          outputs_.emplace_back(std::move(name), std::move(output));
+        }
       }
     } else if (kind == "set_timer") {
       terms_.ctx->set_timer(duration(note.at("delay").get<duration::rep>()), text("name"));
@@ -170,7 +173,7 @@ json worker_call::answer(json& question, attachments& beside) {
     const std::string leader = question.at("leader");
     reply["version"] = ctx.version(leader);
     if (kind == "latest" && reply["version"] != question.at("known")) {
-      reply["task"] = worker_.loans().lend(ctx.latest(leader), beside);
+      worker_.loans().lend(ctx.latest(leader), beside);
     }
   } else if (kind == "defer") {
     reply["step"] = worker_.keep_deferred(ctx.defer(), *terms_.inputs);
@@ -181,13 +184,13 @@ json worker_call::answer(json& question, attachments& beside) {
   } else if (kind == "parallel_for") {
     run_loop(question);
   } else {
-    reply["tensor"] = answer_collective(question, beside);
+    answer_collective(question, beside);
   }
   return reply;
 }
 
-json worker_call::answer_collective(const json& question, attachments& beside) {
-  tensor values = worker_.loans().take(question.at("tensor"), received_, false);
+void worker_call::answer_collective(const json& question, attachments& beside) {
+  tensor values = worker_.loans().take(received_, false);
   if (question.at("is") == "all_reduce") {
     terms_.ctx->all_reduce(values);
   } else if (question.at("is") == "broadcast") {
@@ -195,7 +198,7 @@ json worker_call::answer_collective(const json& question, attachments& beside) {
   } else {
     values = terms_.ctx->all_gather(values);
   }
-  return worker_.loans().lend(values, beside);
+  worker_.loans().lend(values, beside);
 }
 
 // Each lane that helps has a twin of its own take its part.

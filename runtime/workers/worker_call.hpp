@@ -41,7 +41,7 @@ class worker_call {
   json serve_until_done(channel& link);
   bool take_note(json& note);
   json answer(json& question, attachments& beside);
-  json answer_collective(const json& question, attachments& beside);
+  void answer_collective(const json& question, attachments& beside);
   void run_loop(const json& question);
   [[nodiscard]] duration time_left() const;
   [[nodiscard]] channel::patience patience() const;

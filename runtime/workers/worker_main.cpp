@@ -36,9 +36,9 @@ class hosted_instance {
       stage_ = commons_.stage.make();
       stage_->start(context_);
     } else if (kind == "save") {
-      return {{"state", borrower::describe(stage_->save(context_), beside, empty_batch)}};
+      borrower::describe(stage_->save(context_), beside, empty_batch);
     } else if (kind == "restore") {
-      stage_->restore(commons_.node.loans().accept_task(request.at("state"), received), context_);
+      stage_->restore(commons_.node.loans().accept_task(received), context_);
     } else {
       return advance(request, received);
     }
@@ -75,8 +75,8 @@ class hosted_instance {
   json begin(work& own, json& request, attachments& received) {
     const std::string kind = request.at("is");
     if (kind == "step") {
-      for (json& input : request["inputs"]) {
-        own.inputs.push_back(commons_.node.loans().accept_task(input, received));
+      for (std::size_t left = request.at("inputs"); left > 0; --left) {
+        own.inputs.push_back(commons_.node.loans().accept_task(received));
       }
       if (request.contains("each")) {
         return step_each(own.inputs);

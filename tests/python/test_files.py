@@ -317,7 +317,7 @@ def test_python_job_policies_and_placements_match_the_built_in_ones(project):
         project.out = project.folder / policy.replace(":", "-")
         words = ["sim", POLICIES / "jobs.toml", "--nodes=2", "--cores=2", "--out", project.out]
         project.finish(project.spawn([*project.command, *words, "--policy", policy]))
-        return project.report()["jobs"]
+        return (project.out / "jobs.csv").read_text()
 
     assert jobs_under("python:mine:InOrder") == jobs_under("fcfs")
     nodes, pods = project.folder / "nodes.csv", project.folder / "pods.csv"
