@@ -55,8 +55,9 @@ class Instance:
             result = self._call(self._calls["step"], [received(each) for each in inputs])
         else:
             result = self._call(self._calls["step"], received(inputs[0]))
-        if type(result) is Task:
-            self._ctx.emit_from(None, result)
+        if type(result) in (Task, dict):  # The commonest, by the shortest way.
+            parent = None if self._recipe.takes_batches else inputs[0]
+            self._call(self._ctx.emit_from, parent, result)
             return None
         rest = self._settle(result, inputs)
         if rest is None or not self._recipe.steps_in_runs:

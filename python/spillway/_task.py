@@ -1,6 +1,7 @@
 """What flows between stages."""
 
-from collections.abc import Iterator, Mapping, MutableMapping
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -75,11 +76,8 @@ class Task(MutableMapping[str, Any]):
 
     def _unpacked(self) -> dict[str, Any]:
         if self._values is None:
-            # Only a worker has the runtime loaded.
-            from spillway._packing import unpack
-
             assert self._came_as is not None
-            self._values = unpack(self._came_as)
+            self._values = _unpacker()(self._came_as)
         return self._values
 
     def _known_origin(self) -> Origin:
@@ -87,6 +85,14 @@ class Task(MutableMapping[str, Any]):
             assert self._came_as is not None
             self._origin = self._came_as.origin()
         return self._origin
+
+
+@functools.cache
+def _unpacker() -> Callable[["_native.Task"], dict[str, Any]]:
+    """Only a worker has the runtime loaded."""
+    from spillway._packing import unpack
+
+    return unpack
 
 
 def received(native: "_native.Task") -> Task:

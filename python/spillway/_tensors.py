@@ -1,5 +1,6 @@
 """NumPy arrays and PyTorch tensors, to and from the runtime's own."""
 
+import functools
 import sys
 from typing import Any
 
@@ -22,6 +23,7 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+@functools.cache  # NumPy is slow to spell a type.
 def type_number(dtype: object) -> int:
     name = str(dtype).removeprefix("torch.")
     if name not in _NUMBERS:

@@ -8,6 +8,7 @@
 #include "gpu/host/small_blocks.hpp"
 #include "runtime/data/device_tensor.hpp"
 #include "runtime/data/former_owners.hpp"
+#include "runtime/data/large_copy.hpp"
 #include "runtime/data/tensor_body.hpp"
 #include "runtime/memory/storage.hpp"
 
@@ -45,6 +46,17 @@ tensor_body allocate(dtype type, std::span<const std::int64_t> shape) {
   tensor_body body = lay_out(type, shape);
   body.data = gpu::allocate_host(body.size * element_bytes(type)).data;
   return body;
+}
+
+bool is_row_major(const tensor_body& body) {
+  std::int64_t expected = 1;
+  for (std::size_t axis = body.dimensions; axis-- > 0 && body.size > 0;) {
+    if (body.shape[axis] != 1 && body.strides[axis] != expected) {
+      return false;
+    }
+    expected *= body.shape[axis];
+  }
+  return true;
 }
 
 /// Copies the elements from `axis` inward, and returns where the next ones go.
@@ -110,7 +122,9 @@ tensor_body lay_out(dtype type, std::span<const std::int64_t> shape) {
 }
 
 void pack_on_host(const tensor_body& source, std::byte* to) {
-  if (source.size > 0) {
+  if (source.size > 0 && is_row_major(source)) {
+    copy_large(first_on_host(source), source.size * element_bytes(source.type), to);
+  } else if (source.size > 0) {
     pack(source, 0, first_on_host(source), to);
   }
 }
@@ -218,16 +232,7 @@ void* tensor::mutable_data() {
                                   : body_->stored->address_for_writing() + body_->offset;
 }
 
-bool tensor::is_contiguous() const {
-  std::int64_t expected = 1;
-  for (std::size_t axis = body_->dimensions; axis-- > 0 && size() > 0;) {
-    if (body_->shape[axis] != 1 && body_->strides[axis] != expected) {
-      return false;
-    }
-    expected *= body_->shape[axis];
-  }
-  return true;
-}
+bool tensor::is_contiguous() const { return detail::is_row_major(*body_); }
 
 tensor tensor::contiguous() const { return is_contiguous() ? *this : detail::copy_beside(*this); }
 

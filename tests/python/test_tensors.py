@@ -119,6 +119,18 @@ def test_an_array_may_be_changed_once_it_has_been_emitted():
     assert number == 19
 
 
+def test_large_arrays_in_reused_memory_arrive_whole():
+    def made(number):
+        return numpy.random.default_rng(number).integers(0, 256, (9 << 20) + 77, numpy.uint8)[3:]
+
+    def check(task):
+        return bool((task["value"] == made(task.index)).all())
+
+    pipeline = spillway.Pipeline()
+    pipeline.add("check", check, from_=pipeline.add("s", lambda: map(made, range(12))), queue=1)
+    assert [task["value"] for task in pipeline.results()] == [True] * 12
+
+
 def test_a_batch_beyond_the_stages_memory_is_halved():
     def hungry(tasks, ctx):
         ctx.empty([len(tasks) << 20], "uint8")
