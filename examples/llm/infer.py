@@ -16,6 +16,7 @@ SECONDS_BETWEEN_ROUNDS = 5
 ANSWER_TOKENS = 24
 
 
+@spillway.traits(live=True)
 class Requests:
     def __init__(self, text: Path | None = None, topics: list[str] | None = None) -> None:
         longest = Counter(each.topic for each in read_paragraphs(text)[0]).most_common(3)

@@ -12,7 +12,7 @@ from torch import nn
 import spillway
 
 RANK = 8
-STEPS_A_VERSION = 4
+STEPS_A_VERSION = 8
 
 
 class Adapter(nn.Module):

@@ -25,7 +25,7 @@ class intake_gauge {
   /// How many of the sources' tasks come to no more than `limit`, rounded down to a power of two.
   [[nodiscard]] std::uint64_t positions_within(queue_size limit) const {
     if (tasks_ == 0) {
-      return first_guess;
+      return std::min<std::uint64_t>(first_guess, limit.tasks);
     }
     const double times_over =
         std::min(static_cast<double>(limit.tasks) / static_cast<double>(tasks_),

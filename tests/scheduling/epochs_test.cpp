@@ -122,6 +122,29 @@ TEST(commits, hold_little_back_while_a_stage_is_slow_to_save) {
   }
 }
 
+TEST(commits, come_during_slow_training_whose_source_was_slow_to_start) {
+  struct late_feed {
+    static generator produce() {
+      spend(1s);
+      for (int number = 0; number < 200; ++number) {
+        co_yield task();
+      }
+    }
+  };
+  struct trainer {
+    static void start() { spend(5s); }
+    static void step(const task& /*input*/) { spend(1s); }
+    static task save() { return {}; }
+    static void restore(const task& /*state*/) {}
+  };
+  pipeline stages;
+  stages.add<trainer>("train").from(stages.add<late_feed>("input")).queue(2);
+  virtual_journal journal;
+  journal.start(make_plan(stages, {{2}}), 0)->run(1min);
+  ASSERT_GT(journal.commits(), 1);
+  EXPECT_GT(journal.point().stages.front().position, 40);
+}
+
 TEST(commits, keep_a_part_filled_batch_and_a_timer) {
   struct batcher {
     std::vector<std::string>* heard;
