@@ -179,6 +179,7 @@ json make_report(const plan& planned, const std::vector<node_progress>& nodes, i
     if (status != run_status::running) {
       report["stages"][stage.name]["latency_percentiles_ms"] = percentiles_of(total.latency);
       report["stages"][stage.name]["profile"] = describe_profile(total.profile, stage);
+      report["stages"][stage.name]["profile"]["held_seconds"] = to_seconds(total.occupied);
     }
     busy += stage.takes_partition() ? total.busy - total.overflowed : duration();
   }

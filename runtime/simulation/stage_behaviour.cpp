@@ -85,6 +85,10 @@ stage_behaviour read_behaviour(const json& profile) {
       to_seconds(mean_of(profile.at("steps"), 1) + mean_of(profile.at("finishes"), 1));
   read.parallel_part =
       seconds > 0 ? std::min(amount_in(profile.at("parallel_seconds")) / seconds, 1.0) : 0;
+  if (seconds > 0 && profile.contains("held_seconds")) {
+    read.lingering =
+        std::max(amount_in(profile.at("held_seconds"), most_profiled_seconds) / seconds - 1, 0.0);
+  }
   if (profile.contains("due")) {
     for (const json& tasks : profile.at("due").at("tasks")) {
       read.due.push_back(amount_in(tasks));

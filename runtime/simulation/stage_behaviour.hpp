@@ -32,6 +32,9 @@ struct stage_behaviour {
   std::vector<double> factors = {};
   /// The part of its time that other cores can help with.
   double parallel_part = 0;
+  /// For each second of that time, how long it holds its lane without computing: to wake, to wait
+  /// for files or helpers, and to let the runtime's own threads by.
+  double lingering = 0;
   duration finish{};
   std::map<std::string, output> outputs = {};
   /// For a source that sleeps: how many of its tasks are due in each stretch of time.

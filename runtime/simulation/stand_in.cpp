@@ -39,6 +39,7 @@ class role {
 
   void spend(duration time, context& ctx) const {
     const duration in_loop = ctx.on_gpu() ? duration() : scaled(time, behaviour.parallel_part);
+    virtual_lane::current().linger(scaled(time, behaviour.lingering));
     gpu::current_stream()->burn(time - in_loop);
     if (in_loop > duration()) {
       ctx.parallel_for(loop_iterations, [&](std::size_t) {
@@ -290,6 +291,7 @@ std::shared_ptr<role> role_for(const planned_stage& stage, const plan& planned,
   if (stage.cost) {
     behaviour.cost = *stage.cost;
     behaviour.factors.clear();
+    behaviour.lingering = 0;
   }
   std::vector<std::string> keys;
   for (const planned_stage& other : planned.stages) {

@@ -59,6 +59,15 @@ TEST_F(simulator, a_profile_gives_the_costs_and_outputs_of_a_run) {
   EXPECT_NEAR(figure(again, "/seconds"), 2 * figure(first, "/seconds"), 0.02);
 }
 
+TEST_F(simulator, a_profiled_step_holds_its_core_for_as_long_as_it_did_without_being_busier) {
+  const std::string pipeline = one_stage("count = 100", "with = { ms = 6 }");
+  json profile = simulate(pipeline);
+  profile["stages"]["work"]["profile"]["held_seconds"] = 0.9;
+  const json report = simulate(pipeline, {"--profile", folder.write("slow.json", profile.dump())});
+  EXPECT_NEAR(figure(report, "/seconds"), 0.9 / 2, 0.02);
+  EXPECT_NEAR(figure(report, "/stages/work/busy_seconds"), 0.6, 0.01);
+}
+
 TEST_F(simulator, a_stage_of_unknown_cost_is_refused_until_a_live_run_has_profiled_it) {
   const std::string file = source_dir() / "examples/word-count/pipeline.toml";
   EXPECT_THAT(call({"sim", file}), EndsWithError(2, HasSubstr("--profile")));
