@@ -39,7 +39,7 @@ class role {
 
   void spend(duration time, context& ctx) const {
     const duration in_loop = ctx.on_gpu() ? duration() : scaled(time, behaviour.parallel_part);
-    virtual_lane::current().linger(scaled(time, behaviour.lingering));
+    virtual_lane::current().linger(time, behaviour.lingering);
     gpu::current_stream()->burn(time - in_loop);
     if (in_loop > duration()) {
       ctx.parallel_for(loop_iterations, [&](std::size_t) {

@@ -20,6 +20,10 @@ virtual_lane::~virtual_lane() { leave(); }
 
 virtual_lane& virtual_lane::current() { return static_cast<virtual_lane&>(*gpu::current_stream()); }
 
+void virtual_lane::linger(duration time, double part) {
+  claimed_.delay += claim_of(static_cast<double>(time.count()) * part);
+}
+
 void virtual_lane::load(std::size_t bytes) {
   claimed_.delay +=
       claim_of(1e9 * static_cast<double>(bytes) / setting_.node.load_bytes_per_second);

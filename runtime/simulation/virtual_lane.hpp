@@ -44,8 +44,8 @@ class virtual_lane final : public lane_services, private gpu::stream {
   static virtual_lane& current();
 
   void spend(duration time) { claimed_.work += time; }
-  /// Holds the lane, and spends no device time.
-  void linger(duration time) { claimed_.delay += time; }
+  /// Holds the lane for that part of `time`, and spends no device time.
+  void linger(duration time, double part);
   /// The node reads a model of this size.
   void load(std::size_t bytes);
   void later(duration delay, std::function<void()> event);

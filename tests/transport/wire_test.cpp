@@ -217,8 +217,8 @@ TEST_F(wire, control_messages_keep_every_member) {
   using ::testing::_;
   using ::testing::FieldsAre;
   EXPECT_TRUE(got.last);
-  EXPECT_THAT(got.progress,
-              FieldsAre(_, never, 11s, 16.5, true, true, true, 12, 13, ElementsAre("room", ""), _, _));
+  EXPECT_THAT(got.progress, FieldsAre(_, never, 11s, 16.5, true, true, true, 12, 13,
+                                      ElementsAre("room", ""), _, _));
   EXPECT_THAT(got.progress.stages.at(1), FieldsAre(1, 2, 14, 3, 4, 17, 5, 6, 7ns, 8ns, 15ns, 9ns,
                                                    FieldsAre(ElementsAre(0, 10)), _, _, _));
   EXPECT_THAT(got.progress.stages.at(1).profile.steps, FieldsAre(18, 19ns));
