@@ -83,7 +83,8 @@ comparison comparison_of(const std::vector<std::string>& policies, const lab_fla
   for (std::size_t number = 0; runs <= most_compared_runs && number < flags.sweeps.size();
        ++number) {
     const sweep added = sweep_of(flags.sweeps[number]);
-    if ((runs *= added.values.size()) <= most_compared_runs) {
+    runs *= added.values.size();
+    if (runs <= most_compared_runs) {
       compared.add_sweep(added);
     }
   }

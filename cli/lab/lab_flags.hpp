@@ -42,7 +42,7 @@ simulation_settings simulation_settings_for(const lab_flags& flags);
 int simulate_pipeline(const lab_flags& flags);
 int pack_pods(const lab_flags& flags);
 int try_policy(const lab_flags& flags);
-int compare_runs(const lab_flags& flags);
+int compare_runs(const lab_flags& given);
 int compare_packings(const lab_flags& flags);
 
 }  // namespace spillway::cli

@@ -175,9 +175,9 @@ bool job_ledger::find_gang(std::size_t number) {
     return false;
   }
   std::vector<placer::holding> gang;
-  for (double left = width; left > 0; left -= gang.back().wanted.gpus) {
-    std::optional<placer::holding> held = devices_.place(
-        demand_of(left < 1 ? left : std::min<double>(left, std::ranges::max(idle_))));
+  for (int left = demand_of(width).gpus; left > 0; left -= gang.back().wanted.gpus) {
+    std::optional<placer::holding> held =
+        devices_.place(demand_of(width < 1 ? width : std::min(left, std::ranges::max(idle_))));
     if (!held) {
       return false;
     }

@@ -73,7 +73,7 @@ TEST_F(comparing, jobs_and_packings_have_their_own_figures_and_plots) {
 TEST_F(comparing, a_failed_run_is_named_and_left_out) {
   EXPECT_THAT(call({"compare", example("mixed.toml"), "--policy=unruly_policy,silo", "--seeds=1",
                     "--set=pipeline.policy_with.how=throw"}),
-              EndsWithError(1, HasSubstr("unruly_policy, seed 1, is left out")));
+              ends_with_error(1, HasSubstr("unruly_policy, seed 1, is left out")));
   EXPECT_THAT(read_file(out / "summary.csv"),
               AllOf(HasSubstr("\nsilo,"), testing::Not(HasSubstr("unruly"))));
 }
@@ -85,7 +85,8 @@ TEST_F(comparing, a_wrong_call_is_refused_before_any_run) {
                                     {"--sweep=stages.infer.share=0.1,7", "share"},
                                     {"--listen=127.0.0.1:0", "nothing to serve"},
                                     {"--policy=silo,silo", "twice"}}) {
-    EXPECT_THAT(call({"compare", example("mixed.toml"), flag}), EndsWithError(2, HasSubstr(cause)));
+    EXPECT_THAT(call({"compare", example("mixed.toml"), flag}),
+                ends_with_error(2, HasSubstr(cause)));
     EXPECT_FALSE(exists(out));
   }
 }

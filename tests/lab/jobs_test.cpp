@@ -85,7 +85,7 @@ TEST_F(job_traces, a_bad_trace_is_refused_with_its_row_column_and_cause) {
         {"when,duration\n0,1\n", "row 1", "\"submitted\""},
         {"submitted,duration\n", "trace.csv", "no rows"},
         {"name,submitted,duration,gpus\nbig,0,1,3\n", "\"big\"", "3 GPUs"}}) {
-    EXPECT_THAT(replay(trace), EndsWithError(2, AllOf(HasSubstr(place), HasSubstr(cause))));
+    EXPECT_THAT(replay(trace), ends_with_error(2, AllOf(HasSubstr(place), HasSubstr(cause))));
   }
 }
 
@@ -100,7 +100,7 @@ TEST_F(job_traces, an_unsafe_admission_names_the_policy_and_the_rule) {
                                   {"idle", "never waits in silence"}}) {
     EXPECT_THAT(replay(three_jobs, {"--policy=unruly_jobs",
                                     std::string("--set=pipeline.policy_with.how=") + how}),
-                EndsWithError(1, AllOf(HasSubstr("policy \"unruly_jobs\""), HasSubstr(rule))));
+                ends_with_error(1, AllOf(HasSubstr("policy \"unruly_jobs\""), HasSubstr(rule))));
   }
 }
 

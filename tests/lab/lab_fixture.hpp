@@ -59,7 +59,7 @@ class lab_fixture : public testing::Test {
   int runs_ = 0;
 };
 
-MATCHER_P2(EndsWithError, status, message, "") {
+MATCHER_P2(ends_with_error, status, message, "") {
   return arg.status == status && testing::ExplainMatchResult(message, arg.err, result_listener);
 }
 

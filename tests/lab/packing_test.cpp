@@ -47,11 +47,12 @@ TEST_F(packing, shares_cores_memory_and_models_each_limit_the_allocation) {
 TEST_F(packing, columns_are_found_by_name_and_a_bad_cell_is_named) {
   EXPECT_DOUBLE_EQ(allocation("Pods\r\nGPU Milli;Num GPU;Memory MiB;CPU Milli\r\n600;1;1;1\r\n"),
                    60);
-  EXPECT_THAT(pack_lists(header + "1,1,1,500,\n1,1,2,500,\n"),
-              EndsWithError(2, AllOf(HasSubstr("pods.csv: row 3, column 4"), HasSubstr("whole"))));
-  EXPECT_THAT(pack_lists(header + "1,1,0,0,\n"), EndsWithError(2, HasSubstr("no pod asks")));
+  EXPECT_THAT(
+      pack_lists(header + "1,1,1,500,\n1,1,2,500,\n"),
+      ends_with_error(2, AllOf(HasSubstr("pods.csv: row 3, column 4"), HasSubstr("whole"))));
+  EXPECT_THAT(pack_lists(header + "1,1,0,0,\n"), ends_with_error(2, HasSubstr("no pod asks")));
   EXPECT_THAT(pack_lists(header + "1,1,1,500,\n", "silo"),
-              EndsWithError(2, HasSubstr("places nothing")));
+              ends_with_error(2, HasSubstr("places nothing")));
 }
 
 TEST(least_stranded, leaves_a_scarce_model_to_the_pods_that_need_it) {
@@ -69,7 +70,9 @@ struct published_mean {
   double most;
 };
 
-void PrintTo(const published_mean& shown, std::ostream* stream) { *stream << shown.policy; }
+std::ostream& operator<<(std::ostream& stream, const published_mean& shown) {
+  return stream << shown.policy;
+}
 
 class default_list : public testing::TestWithParam<published_mean> {};
 

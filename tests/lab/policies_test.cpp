@@ -56,14 +56,14 @@ TEST_F(policies, an_unsafe_decision_names_the_policy_and_the_rule) {
                                   {"idle", "never waits in silence"},
                                   {"throw", "threw in decide: out of ideas"}}) {
     EXPECT_THAT(call({"sim", "pipeline.toml", "--cores", "2"}, unruly(how)),
-                EndsWithError(1, AllOf(HasSubstr("policy \"unruly_policy\""), HasSubstr(rule))));
+                ends_with_error(1, AllOf(HasSubstr("policy \"unruly_policy\""), HasSubstr(rule))));
   }
 }
 
 TEST_F(policies, a_live_run_that_a_policy_has_failed_resumes_with_every_result_once) {
   folder.write("pipeline.toml", ledger);
   EXPECT_THAT(call({"run", "pipeline.toml", "--nodes", "2", "--cores", "1"}, unruly("trespass")),
-              EndsWithError(1, HasSubstr("policy \"unruly_policy\" broke the rule")));
+              ends_with_error(1, HasSubstr("policy \"unruly_policy\" broke the rule")));
   const command_result resumed =
       run_spillway({"run", "pipeline.toml", "--resume", "--out", out}, folder.path());
   ASSERT_EQ(resumed.status, 0) << resumed;
@@ -88,7 +88,7 @@ TEST_F(policies, wrong_names_and_options_are_refused_before_the_run) {
         {{"--policy", "tiresias"}, "no [jobs] table"},
         {{"--policy", "las", "--set", "pipeline.policy_with.quantum=0s"}, "above 0"},
         {{"--policy", "las", "--set", "pipeline.policy_with.quantun=1s"}, "quantum"}}) {
-    EXPECT_THAT(call({"sim", "pipeline.toml"}, flags), EndsWithError(2, HasSubstr(cause)));
+    EXPECT_THAT(call({"sim", "pipeline.toml"}, flags), ends_with_error(2, HasSubstr(cause)));
   }
 }
 

@@ -70,7 +70,7 @@ TEST_F(simulator, a_profiled_step_holds_its_core_for_as_long_as_it_did_without_b
 
 TEST_F(simulator, a_stage_of_unknown_cost_is_refused_until_a_live_run_has_profiled_it) {
   const std::string file = source_dir() / "examples/word-count/pipeline.toml";
-  EXPECT_THAT(call({"sim", file}), EndsWithError(2, HasSubstr("--profile")));
+  EXPECT_THAT(call({"sim", file}), ends_with_error(2, HasSubstr("--profile")));
   const json live = report_of({"run", file});
   const json simulated = report_of({"sim", file, "--profile", out / "report.json"});
   for (const auto& [name, stage] : live.at("stages").items()) {
@@ -132,7 +132,7 @@ TEST_F(simulator, losing_the_coordinator_fails_the_run) {
   EXPECT_THAT(
       call({"sim", "pipeline.toml"},
            on_cluster("[[nodes]]\ncount = 2\n[failures]\nlose = [{ node = 0, at = '1s' }]")),
-      EndsWithError(1, HasSubstr("node 0 was lost")));
+      ends_with_error(1, HasSubstr("node 0 was lost")));
   EXPECT_EQ(read_json(out / "report.json").at("status"), "failed");
 }
 
@@ -146,7 +146,7 @@ TEST_F(simulator, work_from_one_source_reaches_all_of_a_large_cluster) {
 TEST_F(simulator, an_endless_source_needs_until) {
   const std::string endless = one_stage("rate = 100", "with = { ms = 1 }");
   EXPECT_NEAR(figure(simulate(endless, {"--until", "3s"}), "/stages/work/completed"), 300, 1);
-  EXPECT_THAT(call({"sim", "pipeline.toml"}), EndsWithError(2, HasSubstr("never ends")));
+  EXPECT_THAT(call({"sim", "pipeline.toml"}), ends_with_error(2, HasSubstr("never ends")));
 }
 
 TEST_F(simulator, a_wrong_cluster_file_is_refused_with_its_line_and_cause) {
@@ -154,16 +154,16 @@ TEST_F(simulator, a_wrong_cluster_file_is_refused_with_its_line_and_cause) {
                                            {"[[nodes]]\n\ncors = 2", ":3", "cores"},
                                            {"[[nodes]]\ncount = 99999", ":2", "2048"},
                                            {"format = 2\n[[nodes]]", ":1", "format 1"}}) {
-    EXPECT_THAT(
-        call({"sim", example("mixed.toml")}, on_cluster(text)),
-        EndsWithError(2, AllOf(HasSubstr(std::string("cluster.toml") + place), HasSubstr(cause))));
+    EXPECT_THAT(call({"sim", example("mixed.toml")}, on_cluster(text)),
+                ends_with_error(
+                    2, AllOf(HasSubstr(std::string("cluster.toml") + place), HasSubstr(cause))));
   }
 }
 
 TEST_F(simulator, a_file_that_is_no_report_is_refused_as_a_profile) {
   for (const char* text : {"", "[1]", R"({"format": 1, "stages": {"train": {"profile": 3}}})"}) {
     EXPECT_THAT(call({"sim", example("mixed.toml"), "--profile", folder.write("odd.json", text)}),
-                EndsWithError(2, HasSubstr("odd.json: ")));
+                ends_with_error(2, HasSubstr("odd.json: ")));
   }
 }
 
