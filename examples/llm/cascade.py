@@ -3,13 +3,12 @@
 import argparse
 from pathlib import Path
 
+import spillway
 from infer import Infer, Requests
 from render import Render
 from text import Batches
 from train import Train
 from tune import FineTune
-
-import spillway
 
 flags = argparse.ArgumentParser(
     description=__doc__, epilog="Other flags are those of `spillway run`.", allow_abbrev=False

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import spillway
 import torch
 from int8 import quantize
 from model import load_model, load_tokenizer
 from text import prompt_for, read_paragraphs
-
-import spillway
 
 SECONDS_BETWEEN_ROUNDS = 5
 ANSWER_TOKENS = 24

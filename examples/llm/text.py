@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import spillway
 import torch
 from model import load_tokenizer
-
-import spillway
 
 ROWS, TOKENS = 4, 64
 _SUFFIXES = (".txt", ".md", ".rst")
@@ -68,7 +67,9 @@ class Tokens:
 
     def __init__(self, model: str, paragraphs: list[Paragraph], *, asked: bool = False) -> None:
         texts = [
-            f"{prompt_for(topic)} {words.partition('. ')[0].rstrip('.:')}.\n" if asked else words + "\n"
+            f"{prompt_for(topic)} {words.partition('. ')[0].rstrip('.:')}.\n"
+            if asked
+            else words + "\n"
             for topic, words in paragraphs
         ]
         encoded = load_tokenizer(model)(texts, add_special_tokens=False, verbose=False)

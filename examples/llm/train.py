@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import spillway
 import torch
 from model import held_out_loss, learn, load_model
 from text import Tokens, read_paragraphs
-
-import spillway
 
 VERSIONS = 6
 

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import spillway
 import torch
 from model import held_out_loss, learn, linears_of, load_model
 from text import Tokens, read_paragraphs
 from torch import nn
-
-import spillway
 
 RANK = 8
 STEPS_A_VERSION = 8

@@ -30,7 +30,7 @@ def state_of(stage: object, names: Sequence[str]) -> dict[str, Any]:
 def load_into(stage: object, names: Sequence[str], state: dict[str, Any]) -> None:
     if missing := [name for name in names if name not in state]:
         raise ValueError(f"its checkpoint has {list(state)}, and lacks {missing}")
-    present = {name: getattr(stage, name, None) for name in names}
+    present: dict[str, Any] = {name: getattr(stage, name, None) for name in names}
     if sharded := _sharded_type():
         own = _leaves([_state_of(each) for each in present.values()])
         if meshes := [leaf.device_mesh for leaf in own if isinstance(leaf, sharded)]:

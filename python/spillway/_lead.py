@@ -25,7 +25,9 @@ def _lead(job: bytes) -> object:
     try:
         name, header, stages, settings = pickle.loads(job)
     except Exception as error:
-        return PipelineError(f"its stages cannot be loaded in another process: {describe(error)[1]}")
+        return PipelineError(
+            f"its stages cannot be loaded in another process: {describe(error)[1]}"
+        )
     try:
         report, folder = _native.lead(
             _host.describe_pipeline(name, header, stages),

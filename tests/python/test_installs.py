@@ -20,7 +20,9 @@ def check_install(source, folder):
     run("clean/bin/pip", "install", "--no-compile", source)
     python = folder / "clean/bin/python"
     assert str(folder) in run(python, "-c", "import spillway._native as n; print(n.__file__)")
-    assert str(CHECKOUT) not in run("sh", "-c", "ldd clean/lib/*/site-packages/spillway/_native*.so")
+    assert str(CHECKOUT) not in run(
+        "sh", "-c", "ldd clean/lib/*/site-packages/spillway/_native*.so"
+    )
     script = shutil.copy(CHECKOUT / "examples/python/squares.py", folder)
     assert run(python, script) == f"{sum(n * n for n in range(1000))}\n"
     (folder / "mine.py").write_text("def three(): return range(3)")
@@ -40,5 +42,12 @@ def test_the_wheel(tmp_path):
 
 
 @pytest.mark.skipif("SPILLWAY_SLOW_TESTS" not in os.environ, reason="set SPILLWAY_SLOW_TESTS")
-def test_a_git_url(tmp_path):
+def test_a_git_url(tmp_path, monkeypatch):
+    # As in `./dev wheel`, so that ccache has most of it.
+    monkeypatch.setenv("CXX", "c++")
+    monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", "ccache")
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON")
+    monkeypatch.setenv("CCACHE_NOHASHDIR", "1")
+    for name in ("TMPDIR", "CCACHE_BASEDIR"):
+        monkeypatch.setenv(name, str(tmp_path))
     check_install(f"git+{CHECKOUT.as_uri()}", tmp_path)

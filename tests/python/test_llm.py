@@ -87,9 +87,8 @@ def test_merged_and_int8_weights_compute_what_the_adapter_does(tiny_model):
 
 
 def test_text_is_read_however_it_was_saved(tmp_path):
-    from text import read_paragraphs
-
     import spillway
+    from text import read_paragraphs
 
     text = "\n\n".join(paragraphs(30) * 2)
     (tmp_path / "a.txt").write_text(text)

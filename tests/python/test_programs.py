@@ -13,9 +13,8 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import CHECKOUT, eventually
-
 import spillway
+from conftest import CHECKOUT, eventually
 from spillway._exchange import Exchange
 
 

@@ -5,7 +5,6 @@ import sys
 
 import numpy
 import pytest
-
 import spillway
 
 

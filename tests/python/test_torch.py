@@ -4,9 +4,8 @@ import os
 import signal
 
 import pytest
-from conftest import eventually
-
 import spillway
+from conftest import eventually
 
 torch = pytest.importorskip("torch")
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
@@ -47,7 +46,9 @@ def test_tensors_and_state_dicts_arrive_as_they_were_sent():
     results = {task.sender: task for task in pipeline.results(["follow", "bystander"], nodes=2)}
     for name, value in sent().items():
         torch.testing.assert_close(results["bystander"][name], value)
-        torch.testing.assert_close(results["follow"][name], value + 1 if name == "strided" else value)
+        torch.testing.assert_close(
+            results["follow"][name], value + 1 if name == "strided" else value
+        )
     torch.manual_seed(1)
     torch.testing.assert_close(results["follow"]["weight"], torch.nn.Linear(300, 300).weight)
     assert results["follow"]["from_numpy"].tolist() == [2, 2, 2]
