@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import marshal
 import multiprocessing
 import os
 import signal
@@ -10,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import wait
+from types import CodeType
 from typing import IO, Any, Self
 
 import cloudpickle
@@ -127,11 +129,20 @@ def _check(settings: dict[str, Any]) -> None:
             raise TypeError(f"{name} cannot be {value!r}")
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle would leave out the name of the code's file, which tracebacks need."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _pickled(
     name: str, header: dict[str, Any], stages: list[StageEntry], settings: dict[str, Any]
 ) -> bytes:
     try:
-        return bytes(cloudpickle.dumps((name, header, stages, settings)))
+        _Pickler(job := io.BytesIO()).dump((name, header, stages, settings))
+        return job.getvalue()
     except Exception:
         for stage, keys, file, line in stages:
             try:

@@ -199,7 +199,8 @@ def test_prints_come_through_pythons_streams_and_failures_have_tracebacks(capsys
         print("about to divide")
         return 1 / task["value"]
 
-    with pytest.raises(spillway.RunError, match=r"(?s)items\.0: ZeroDivisionError.*in noisy"):
+    told = r"(?s)items\.0: ZeroDivisionError.*test_programs.py.*in noisy\s+return 1 /"
+    with pytest.raises(spillway.RunError, match=told):
         chain([0], noisy, retries=0).run()
     assert "stage0: about to divide" in capsys.readouterr().out
 
