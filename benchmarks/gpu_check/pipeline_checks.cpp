@@ -224,7 +224,7 @@ void sticky_error(findings& found) {
   expect_error_to_name(found, failed, {"illegal"});
   expect_intact(found, pipeline_run(found, {.name = "afterwards", .pipeline = "tensors.toml"}));
   found.note(fmt::format(
-      "Spillway cannot yet restart a node, so this checks that the run ends and that a new one "
+      "The fault comes back at every try, so this checks that the run ends and that a new one "
       "works, {} MPS",
       first_gpu().mps ? "under" : "without"));
 }

@@ -57,7 +57,9 @@ std::vector<reply_output> outputs_wanted(const served_model& model, const task& 
     return outputs;
   }
   for (const auto& entry : result.tensors()) {
-    outputs.push_back({entry.first, is_binary});
+    if (!is_bookkeeping(entry.first)) {
+      outputs.push_back({entry.first, is_binary});
+    }
   }
   for (const auto& [name, field] : result.fields().items()) {
     if (holds_bytes(field) && !result.has_tensor(name)) {

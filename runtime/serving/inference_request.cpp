@@ -7,11 +7,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "runtime/data/tensor_body.hpp"
 #include "runtime/pipeline/suggestion.hpp"
 #include "runtime/serving/json_elements.hpp"
 #include "runtime/serving/request_field.hpp"
-
-#include "runtime/data/tensor_body.hpp"
 
 namespace spillway {
 namespace {
@@ -255,6 +254,9 @@ class request_reader {
     about_input(name, [&] {
       if (!given_.insert(name).second) {
         reject("is given twice");
+      }
+      if (is_bookkeeping(name)) {
+        reject("has a name that ends in a slash, and those are the runtime's own");
       }
       const protocol_type type = protocol_type::named(
           required(input, "datatype", json::value_t::string, "is wrong: ").get<std::string>());

@@ -22,6 +22,9 @@ struct protocol_type {
   static protocol_type of(dtype element);
 };
 
+/// Python stages describe a nested value in a tensor of such a name. Callers neither see nor set it.
+inline bool is_bookkeeping(std::string_view tensor_name) { return tensor_name.ends_with('/'); }
+
 /// An input or output that a model declares.
 struct tensor_spec {
   std::string name;

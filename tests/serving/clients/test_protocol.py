@@ -105,6 +105,7 @@ def test_a_wrong_request_gets_its_cause(start: Start) -> None:
         ("pairs", {"inputs": [good, good]}, "is given twice"),
         ("pairs", {"inputs": [good], "outputs": [{"name": "z"}]}, 'no output "z"'),
         ("any", {"inputs": [good], "outputs": [{"name": "z"}]}, 'no output "z"'),
+        ("any", with_input(name="x/"), "ends in a slash"),
         ("any", with_input(data=[1]), "has 1 elements, but its shape [1, 2] takes 2"),
         ("any", with_input(data=[1, "2"]), 'has "2" as element 1'),
         ("any", with_input(data=[1, 1e39]), "which FP32 cannot hold"),
@@ -154,10 +155,14 @@ def test_a_failed_request_is_answered_and_others_go_on(start: Start, where: str)
     if "isolation" in where:
         status, answer = run.infer("m", do="crash")
         assert status == 500 and "SIGABRT" in answer["error"]
-    else:
-        assert run.infer("m", do="refuse") == (400, {"error": 'stage "work" failed: not that one'})
+    assert run.infer("m", do="refuse") == (400, {"error": 'stage "work" failed: not that one'})
     assert run.infer("m")[0] == 200
-    assert run.end()["stages"]["work"]["failed"] == 2
+    assert run.end()["stages"]["work"]["failed"] == (3 if "isolation" in where else 2)
+
+
+def test_a_reply_leaves_out_bookkeeping(start: Start) -> None:
+    answer = start(model("m", "work uses = 'obliging'")).ready().infer("m", do="nest")[1]
+    assert [output["name"] for output in answer["outputs"]] == ["y/0"]
 
 
 def test_requests_share_a_batch_and_keep_their_own_answers(start: Start) -> None:

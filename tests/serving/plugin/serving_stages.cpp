@@ -53,6 +53,9 @@ std::optional<task> obliging(const task& request) {
   if (wish == "crash") {
     std::abort();
   }
+  if (wish == "nest") {
+    return request.derive().set_tensor("y/0", request.tensor("x")).set_tensor("y/", tensor());
+  }
   return wish == "drop" ? std::nullopt : std::optional(request);
 }
 
