@@ -13,8 +13,8 @@ namespace fs = std::filesystem;
 /// `path` is relative to the run folder.
 bool is_reserved(const fs::path& path) {
   const std::string first = path.empty() ? "" : path.begin()->string();
-  return first == "report.json" || first == "nodes" || first == "skipped.jsonl" ||
-         first.starts_with("journal.db");
+  return first == "report.json" || first == "report.html" || first == "trace.json" ||
+         first == "nodes" || first == "skipped.jsonl" || first.starts_with("journal.db");
 }
 
 std::string reserved_advice(const fs::path& path) {

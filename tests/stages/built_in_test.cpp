@@ -103,6 +103,7 @@ TEST_F(built_in, wrong_options_are_refused_before_the_run) {
   expect_refused("jsonl", {}, "is required");
   expect_refused("jsonl", {{"path", "a/../../b"}}, "leaves the run folder");
   expect_refused("jsonl", {{"path", "./report.json"}}, "the run writes itself");
+  expect_refused("jsonl", {{"path", "trace.json"}}, "the run writes itself");
   expect_refused("jsonl", {{"path", "nodes/0.log"}}, "the run writes itself");
   expect_refused("jsonl", {{"path", "journal.db-wal"}}, "the run writes itself");
   expect_refused("jsonl", {{"path", "skipped.jsonl"}}, "the run writes itself");
