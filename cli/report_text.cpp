@@ -94,6 +94,21 @@ std::string labelled(std::string_view label, const std::vector<std::string>& lin
   return text;
 }
 
+std::string requests_of(const json& report) {
+  std::vector<std::string> lines;
+  const json models = report.value("models", json::object());
+  for (const auto& [name, model] : models.items()) {
+    std::vector<std::string> counts;
+    for (const auto& [status, count] : model.at("requests").items()) {
+      counts.push_back(fmt::format("{} with status {}", count.dump(), status));
+    }
+    if (!counts.empty()) {
+      lines.push_back(fmt::format(R"(to "{}", {})", name, fmt::join(counts, ", ")));
+    }
+  }
+  return labelled("requests:", lines);
+}
+
 std::string mishaps_of(const json& report, const std::filesystem::path& folder) {
   std::string text;
   if (report.contains("skipped")) {
@@ -196,7 +211,7 @@ std::string closing_table(const json& report, const std::filesystem::path& folde
   if (report.contains("bottleneck")) {
     text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
   }
-  return text + mishaps_of(report, folder);
+  return text + requests_of(report) + mishaps_of(report, folder);
 }
 
 std::string status_text(const json& status, const std::filesystem::path& folder) {

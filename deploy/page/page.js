@@ -6,7 +6,7 @@ const refreshMs = 1000;
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  for (const child of children.flat(2)) {
+  for (const child of children.flat(Infinity)) {
     if (child) node.append(child);
   }
   return node;

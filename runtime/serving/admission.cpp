@@ -40,6 +40,9 @@ admission::verdict admission::enter(run_time now) {
 
 void admission::leave(run_time entered, std::optional<std::size_t> depth, run_time now) {
   --under_way_;
+  if (deadline_ && now - moved_at_ > scaled(*deadline_, aimed_for / 2)) {
+    paused_until_ = now;
+  }
   moved_at_ = now;
   if (deadline_ && depth) {
     learn(entered, static_cast<double>(*depth), now);
@@ -62,9 +65,10 @@ void admission::learn(run_time entered, double depth, run_time now) {
   first_slow_ = in_spell ? first_slow_ : now;
   last_slow_ = now;
   // One pause, such as a worker's restart, slows only those that were under way. Overload also
-  // slows those that come after.
-  limit_ = entered > first_slow_ ? std::min(limit_, (std::min(limit_, depth) + in_proportion) / 2)
-                                 : std::min(limit_, static_cast<double>(peak_));
+  // slows those that come after, and those that met no pause.
+  const bool is_overload = entered > std::min(first_slow_, paused_until_);
+  limit_ = std::min(limit_, is_overload ? (std::min(limit_, depth) + in_proportion) / 2
+                                        : static_cast<double>(peak_));
 }
 
 }  // namespace spillway

@@ -34,6 +34,8 @@ class admission {
   std::size_t peak_ = 0;
   /// When a request last left, or came to an idle model.
   run_time moved_at_{};
+  /// When the last long gap between two answers ended.
+  run_time paused_until_{};
   /// Of the present spell of slow answers.
   run_time first_slow_ = never;
   run_time last_slow_{};

@@ -21,6 +21,7 @@ def test_a_full_queue_refuses_at_once_and_spares_other_models(start: Start) -> N
     run.open_gate()
     assert [answer_on(each)[0] for each in waiting] == [200] * 3
     assert run.end()["models"]["m"]["requests"] == {"200": 3, "429": 1}
+    assert 'to "m", 3 with status 200, 1 with status 429' in run.log.read_text()
 
 
 def test_a_deadline_that_cannot_be_met_refuses_at_once(start: Start) -> None:
