@@ -128,7 +128,7 @@ function pipelineSection(report, earlier) {
   if (report.status === "running") columns.push(["now", (stage) => stage.wait || "has ended", "wait"]);
   return [html("h2", {}, "Pipeline"),
     legend(["owned", "borrowed"], ". Tasks flow down the solid arcs, and a dashed one is followed. " +
-      "A black mark is a share or a deadline."),
+      "An upright mark is a share or a deadline."),
     html("div", { class: "pipeline scrolls" }, edges(stages, report.bottleneck?.stage), table(columns, stages))];
 }
 
