@@ -88,11 +88,10 @@ const json* parameter(const json& object, const char* key, json::value_t kind,
   return all != nullptr ? member(*all, key, kind, owner) : nullptr;
 }
 
-const json& within_limit(const json& entries, const char* what) {
+void check_count(const json& entries, const char* what) {
   if (entries.size() > most_request_entries) {
     reject("a request may have {} {}, and this has {}", most_request_entries, what, entries.size());
   }
-  return entries;
 }
 
 /// Null if the model declares none.
@@ -178,8 +177,9 @@ class request_reader {
       request["id"] = *id;
     }
     read_parameters(head, request);
-    for (const json& input :
-         within_limit(required(head, "inputs", json::value_t::array, ""), "inputs")) {
+    const json& inputs = required(head, "inputs", json::value_t::array, "");
+    check_count(inputs, "inputs");
+    for (const json& input : inputs) {
       read_input(input);
     }
     if (!binary_.empty()) {
@@ -239,7 +239,8 @@ class request_reader {
     if (all == nullptr) {
       return;
     }
-    for (const auto& [name, value] : within_limit(*all, "parameters").items()) {
+    check_count(*all, "parameters");
+    for (const auto& [name, value] : all->items()) {
       if (name != "binary_data_output") {
         set_field(name, value);
       } else if (const json* wanted = parameter(head, name.c_str(), json::value_t::boolean, "")) {
@@ -326,7 +327,8 @@ class request_reader {
   }
 
   json read_strings(const json& input, const lengths& shape) {
-    if ((string_count_ += count_elements(shape)) > most_bytes_elements) {
+    string_count_ += count_elements(shape);
+    if (string_count_ > most_bytes_elements) {
       reject("takes the request beyond {} elements of BYTES", most_bytes_elements);
     }
     const auto bytes = take_binary(input);
@@ -340,7 +342,8 @@ class request_reader {
       return;
     }
     std::set<std::string> wanted;
-    for (const json& output : within_limit(*outputs, "outputs")) {
+    check_count(*outputs, "outputs");
+    for (const json& output : *outputs) {
       constexpr std::string_view owner = "an output's ";
       const std::string name = required(output, "name", json::value_t::string, owner);
       spec_named(name, model_.outputs, "output");

@@ -22,7 +22,7 @@ struct protocol_type {
   static protocol_type of(dtype element);
 };
 
-/// Python stages describe a nested value in a tensor of such a name. Callers neither see nor set it.
+/// Python stages describe nested values in tensors of such names, which callers never see or set.
 inline bool is_bookkeeping(std::string_view tensor_name) { return tensor_name.ends_with('/'); }
 
 /// An input or output that a model declares.

@@ -17,7 +17,9 @@ outputs = [{ name = "x", datatype = "FP32", shape = [-1, 2] }]"""
 TWO_MODELS = model("any", "a uses = 'pass'") + model("pairs", "b uses = 'pass'", options=DECLARED)
 
 
-def echoed(client: triton.InferenceServerClient, values: np.ndarray, up: bool, down: bool) -> object:
+def echoed(
+    client: triton.InferenceServerClient, values: np.ndarray, up: bool, down: bool
+) -> object:
     given = triton.InferInput("x", list(values.shape), np_to_triton_dtype(values.dtype))
     given.set_data_from_numpy(values, binary_data=up)
     wanted = triton.InferRequestedOutput("x", binary_data=down)
@@ -202,7 +204,11 @@ def test_the_demo_doubles_a_posted_photo(start: Start, tmp_path: Path) -> None:
     (tmp_path / "photos").mkdir()
     for name in ("a.png", "b.png"):
         (tmp_path / "photos" / name).write_bytes(photo)
-    settings = [f"photos.with.path={tmp_path}/photos", "patches.with.steps=60", "patches.with.count=2"]
+    settings = [
+        f"photos.with.path={tmp_path}/photos",
+        "patches.with.steps=60",
+        "patches.with.count=2",
+    ]
     flags = [f"--set=stages.{setting}" for setting in settings]
     run = start(SOURCES / "examples/upscale/serve.toml", "--nodes", 2, *flags).ready()
     doubled = curl(run, "/v2/models/upscale/raw", body=photo)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections import Counter, defaultdict
 from html.parser import HTMLParser
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ ODD_NAMES = ["<script>", "</script><img src=x onerror=alert(1)>", 'q"uo\\te é']
 
 def chain(names: list[str], count: int = 200) -> str:
     text = f"[stages.source]\nuses = 'arrivals'\nwith = {{ count = {count} }}\n"
-    for before, name in zip(["source", *names], names):
+    for before, name in pairwise(["source", *names]):
         text += f"[stages.'{name}']\nuses = 'burn'\nwith = {{ ms = 0.2 }}\nfrom = '{before}'\n"
     return text
 
@@ -96,7 +97,9 @@ def test_metrics_are_clean_and_have_all_that_the_dashboard_asks(start: Start) ->
     names = re.compile(r"spillway_\w+")
     assert set(names.findall(dashboard)) <= set(names.findall(text.decode()))
     queries = [query for panel in json.loads(dashboard)["panels"] for query in panel["targets"]]
-    rules = [{"record": "r", "expr": each["expr"].replace("$__rate_interval", "1m")} for each in queries]
+    rules = [
+        {"record": "r", "expr": each["expr"].replace("$__rate_interval", "1m")} for each in queries
+    ]
     (run.out / "rules").write_text(json.dumps({"groups": [{"name": "all", "rules": rules}]}))
     subprocess.run(["promtool", "check", "rules", "--lint=none", run.out / "rules"], check=True)
 
@@ -115,7 +118,11 @@ def test_the_timeline_has_every_step(tmp_path: Path, command: str) -> None:
         tracks[event["pid"], event["tid"]] += [began, began + length]
     assert steps == dict.fromkeys(["source", *ODD_NAMES], 200)
     assert all(times == sorted(times) for times in tracks.values()), "Perfetto drops overlaps"
-    named = {(event["pid"], event["tid"]): event["args"]["name"] for event in events if event["ph"] == "M"}
+    named = {
+        (event["pid"], event["tid"]): event["args"]["name"]
+        for event in events
+        if event["ph"] == "M"
+    }
     assert set(tracks) <= set(named) and {"node 0", "node 1"} <= set(named.values())
 
     report = json.loads((out / "report.json").read_text())
