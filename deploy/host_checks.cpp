@@ -55,6 +55,7 @@ void check_capacity(std::vector<finding>& found) {
 finding check_gpus() {
   const gpu::gpu_survey survey = gpu::find_gpus();
   std::vector<std::string> names;
+  names.reserve(survey.gpus.size());
   for (const gpu::device& card : survey.gpus) {
     names.push_back(fmt::format("{} ({}, shared by {})", card.name,
                                 size_in_words(card.memory_bytes), card.sharing));
