@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <map>
+#include <ranges>
 
 namespace spillway::cli {
 namespace {
@@ -37,10 +38,9 @@ std::string bash_script(const completion_table& table) {
   std::string by_command;
   std::string by_flag;
   // The longest first, since the first match counts.
-  for (auto each = table.rbegin(); each != table.rend(); ++each) {
-    by_command +=
-        fmt::format("    '{} '*) commands='{}' flags='{}' ;;\n", each->first,
-                    fmt::join(each->second.commands, " "), fmt::join(each->second.flags, " "));
+  for (const auto& [words, offered] : std::views::reverse(table)) {
+    by_command += fmt::format("    '{} '*) commands='{}' flags='{}' ;;\n", words,
+                              fmt::join(offered.commands, " "), fmt::join(offered.flags, " "));
   }
   for (const auto& [flag, values] : known_values) {
     by_flag += fmt::format("    {}) commands='{}' ;;\n", flag, values);
