@@ -22,6 +22,9 @@ struct protocol_type {
   static protocol_type of(dtype element);
 };
 
+/// Python stages describe nested values in tensors of such names, which callers never see or set.
+inline bool is_bookkeeping(std::string_view tensor_name) { return tensor_name.ends_with('/'); }
+
 /// An input or output that a model declares.
 struct tensor_spec {
   std::string name;

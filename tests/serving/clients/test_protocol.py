@@ -17,7 +17,9 @@ outputs = [{ name = "x", datatype = "FP32", shape = [-1, 2] }]"""
 TWO_MODELS = model("any", "a uses = 'pass'") + model("pairs", "b uses = 'pass'", options=DECLARED)
 
 
-def echoed(client: triton.InferenceServerClient, values: np.ndarray, up: bool, down: bool) -> object:
+def echoed(
+    client: triton.InferenceServerClient, values: np.ndarray, up: bool, down: bool
+) -> object:
     given = triton.InferInput("x", list(values.shape), np_to_triton_dtype(values.dtype))
     given.set_data_from_numpy(values, binary_data=up)
     wanted = triton.InferRequestedOutput("x", binary_data=down)
@@ -105,6 +107,7 @@ def test_a_wrong_request_gets_its_cause(start: Start) -> None:
         ("pairs", {"inputs": [good, good]}, "is given twice"),
         ("pairs", {"inputs": [good], "outputs": [{"name": "z"}]}, 'no output "z"'),
         ("any", {"inputs": [good], "outputs": [{"name": "z"}]}, 'no output "z"'),
+        ("any", with_input(name="x/"), "ends in a slash"),
         ("any", with_input(data=[1]), "has 1 elements, but its shape [1, 2] takes 2"),
         ("any", with_input(data=[1, "2"]), 'has "2" as element 1'),
         ("any", with_input(data=[1, 1e39]), "which FP32 cannot hold"),
@@ -154,10 +157,14 @@ def test_a_failed_request_is_answered_and_others_go_on(start: Start, where: str)
     if "isolation" in where:
         status, answer = run.infer("m", do="crash")
         assert status == 500 and "SIGABRT" in answer["error"]
-    else:
-        assert run.infer("m", do="refuse") == (400, {"error": 'stage "work" failed: not that one'})
+    assert run.infer("m", do="refuse") == (400, {"error": 'stage "work" failed: not that one'})
     assert run.infer("m")[0] == 200
-    assert run.end()["stages"]["work"]["failed"] == 2
+    assert run.end()["stages"]["work"]["failed"] == (3 if "isolation" in where else 2)
+
+
+def test_a_reply_leaves_out_bookkeeping(start: Start) -> None:
+    answer = start(model("m", "work uses = 'obliging'")).ready().infer("m", do="nest")[1]
+    assert [output["name"] for output in answer["outputs"]] == ["y/0"]
 
 
 def test_requests_share_a_batch_and_keep_their_own_answers(start: Start) -> None:
@@ -197,7 +204,11 @@ def test_the_demo_doubles_a_posted_photo(start: Start, tmp_path: Path) -> None:
     (tmp_path / "photos").mkdir()
     for name in ("a.png", "b.png"):
         (tmp_path / "photos" / name).write_bytes(photo)
-    settings = [f"photos.with.path={tmp_path}/photos", "patches.with.steps=60", "patches.with.count=2"]
+    settings = [
+        f"photos.with.path={tmp_path}/photos",
+        "patches.with.steps=60",
+        "patches.with.count=2",
+    ]
     flags = [f"--set=stages.{setting}" for setting in settings]
     run = start(SOURCES / "examples/upscale/serve.toml", "--nodes", 2, *flags).ready()
     doubled = curl(run, "/v2/models/upscale/raw", body=photo)
