@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 TRAINED_BLOCKS = 2
@@ -14,14 +15,14 @@ transformers.logging.disable_progress_bar()
 
 
 def load_tokenizer(model: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return tokenizer
 
 
-def load_model(name: str, device: str) -> tuple[Any, nn.ModuleList]:
+def load_model(name: str, device: str) -> tuple[PreTrainedModel, nn.ModuleList]:
     """The frozen model, and its last blocks, whose weights make a version."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for path, layer in list(model.named_modules()):
         if isinstance(layer, Conv1D):  # GPT-2's name for a transposed Linear.
             linear = nn.Linear(*layer.weight.shape, device="meta")

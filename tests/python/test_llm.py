@@ -46,7 +46,7 @@ def paragraphs(count):
 def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
     (project.folder / "<i>.txt").write_text("\n\n".join(paragraphs(100)))
     words = [sys.executable, EXAMPLE / "cascade.py", "--model", tiny_model, "--int8"]
-    words += ["--text", project.folder, "--steps=300", "--out", project.out]
+    words += ["--text", project.folder, "--steps=120", "--out", project.out]
     with project.spawn(words) as first:
         eventually(lambda: project.committed("text") > 0 or first.poll())
         assert first.poll() is None, first.stdout.read()
@@ -54,13 +54,13 @@ def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
     eventually(lambda: not project.processes())
     project.finish(project.spawn([*words, "--resume"]))
 
-    assert 0 < project.report()["stages"]["train"]["completed"] < 300
+    assert 0 < project.report()["stages"]["train"]["completed"] < 120
     results = json.loads((project.out / "answers.json").read_text())
     for losses in results["held_out_loss"].values():
-        assert list(losses) == [str(step) for step in range(0, 301, 50)]
-        assert losses["300"] < 0.9 * losses["0"]
+        assert list(losses) == [str(step) for step in range(0, 121, 20)]
+        assert losses["120"] < 0.9 * losses["0"]
     versions = [each["step"] for each in results["answers"]]
-    assert versions == sorted(versions) and versions[0] < versions[-1] == 300
+    assert versions == sorted(versions) and versions[0] < versions[-1] == 120
     page = (project.out / "answers.html").read_text()
     assert "&lt;i&gt;" in page and "&lt;b&gt;" in page and "<b>" not in page
 

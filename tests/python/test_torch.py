@@ -57,6 +57,7 @@ def test_tensors_and_state_dicts_arrive_as_they_were_sent():
 
 TRAINER = """
     import torch, spillway
+    import torch._dynamo  # An optimizer would import it in each worker.
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor
     from torch.nn.parallel import DistributedDataParallel
@@ -98,9 +99,8 @@ def trained_alone(project, count):
 
 
 @two_cores
-@pytest.mark.parametrize("how", ["ddp", "fsdp"])
-def test_training_on_two_nodes_resumes_and_matches_one_process(project, how):
-    keys = f"replicas = 2, batch = 2, with.how = '{how}'"
+def test_fsdp_on_two_nodes_resumes_and_matches_one_process(project):
+    keys = "replicas = 2, batch = 2, with.how = 'fsdp'"
     project.write(TRAINER, f"Train {keys}", source="count = 400, rate = 100")
     with project.start("--nodes=2") as first:
         eventually(lambda: project.committed() > 20 or first.poll())
@@ -114,7 +114,7 @@ def test_training_on_two_nodes_resumes_and_matches_one_process(project, how):
 
 
 @two_cores
-def test_ddp_survives_a_killed_replica(project):
+def test_ddp_on_two_nodes_survives_a_killed_replica_and_matches_one_process(project):
     module = TRAINER + (
         "\n        def start(self, ctx):"
         "\n            ctx.output_path(f'replica{ctx.replica}').write_text(str(__import__('os').getpid()))"
