@@ -83,6 +83,9 @@ void throw_as_runtimes(const py::error_already_set& raised) {
   if (kind == "refusal") {
     throw pipeline_error(cause);
   }
+  if (raised.matches(PyExc_ValueError)) {
+    throw std::invalid_argument(cause);
+  }
   throw std::runtime_error(cause);
 }
 

@@ -54,9 +54,11 @@ void stage_runner::answer_unserved(const step_inputs& inputs, stint& work) {
     if ((!skipped_for_ && !is_lost) || !request_number(input)) {
       continue;
     }
+    // A traceback follows the first line, and is not for callers.
     task failure = failure_of_request(
         input, skipped_for_ && input_was_wrong_ ? 400 : 500,
-        skipped_for_ ? fmt::format(R"(stage "{}" failed: {})", planned_.name, *skipped_for_)
+        skipped_for_ ? fmt::format(R"(stage "{}" failed: {})", planned_.name,
+                                   skipped_for_->substr(0, skipped_for_->find('\n')))
                      : fmt::format(R"(stage "{}" emitted nothing for it)", planned_.name));
     const std::size_t bytes = detail::task_access::weight_bytes(failure);
     work.results.deliveries.emplace_back(

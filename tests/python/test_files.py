@@ -1,7 +1,10 @@
 """Python stages and policies that a pipeline file names, under the C++ command."""
 
+import contextlib
+import http.client
 import json
 import os
+import re
 import signal
 import sys
 
@@ -255,6 +258,41 @@ def test_saved_attributes_survive_a_kill_and_keep_their_kinds(project):
     last = project.rows()[-1]
     assert (last["even"], last["total"], last["last"]) == (150, [44850, 300], [298, 299])
     assert project.report()["stages"]["Tally"]["completed"] < 290
+
+
+def test_a_python_stage_answers_requests(project):
+    project.write(
+        """
+        def halve(task):
+            if task["x"].min() < 0:
+                raise ValueError("x is negative")
+            return {"y": task["x"] / 2}
+        """
+    )
+    (project.folder / "p.toml").write_text(
+        "[stages]\n"
+        "requests = { uses = 'http', with.model = 'm' }\n"
+        "halve = { uses = 'python:stages:halve', from = 'requests' }\n"
+        "replies = { uses = 'reply', from = 'halve' }"
+    )
+
+    def ask(*data):
+        inputs = [{"name": "x", "datatype": "FP32", "shape": [len(data)], "data": data}]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+            server.request("POST", "/v2/models/m/infer", json.dumps({"inputs": inputs}))
+            answer = server.getresponse()
+            return answer.status, json.load(answer)
+
+    run = project.start("--listen=127.0.0.1:0")
+    try:
+        port = next(int(at[1]) for line in run.stdout if (at := re.search(r"0\.1:(\d+)", line)))
+        eventually(lambda: ask(1)[0] == 200)
+        assert ask(1, 5)[1]["outputs"][0]["data"] == [0.5, 2.5]
+        status, refusal = ask(-1)
+        assert status == 400 and refusal["error"].endswith("ValueError: x is negative")
+    finally:
+        run.terminate()
+    run.communicate(timeout=60)
 
 
 POLICIES = CHECKOUT / "examples/policies"

@@ -40,15 +40,13 @@ programs=(bin/spillway bin/gpu-check* lib/spillway-* tests/{gpu,upscale}_tests)
 modules=(lib/libspillway*.so lib/spillway/lib{upscale,gpu_check}*.so)
 cp --parents "${programs[@]}" "${modules[@]}" "$top"
 
-# UCX and hwloc load these by themselves.
+# UCX loads these by itself. hwloc needs none of its own, so their folder stays empty.
 ucx_modules=("$(pkg-config --variable=libdir ucx)"/ucx/*.so.0)
-hwloc_modules=("$(pkg-config --variable=libdir hwloc)"/hwloc/*.so)
 take lib/ucx "${ucx_modules[@]}"
-take lib/hwloc "${hwloc_modules[@]}"
 
 loader=$(patchelf --print-interpreter bin/spillway)
 take lib/system "$loader" "$(command -v patchelf)"
-needed=$(ldd "${programs[@]}" "${modules[@]}" "${ucx_modules[@]}" "${hwloc_modules[@]}" |
+needed=$(ldd "${programs[@]}" "${modules[@]}" "${ucx_modules[@]}" |
   awk '$2 == "=>" { print $1, $3 }' | sort -u)
 while read -r name path; do
   if [[ $name =~ $nvidia || $path == "$build"/* ]]; then
@@ -76,7 +74,7 @@ done
 # LD_LIBRARY_PATH, it does not reach the target's own programs, such as Python.
 cd "$top"
 strip --strip-unneeded "${programs[@]}" "${modules[@]}"
-for file in "${programs[@]}" lib/*.so* lib/{spillway,ucx,hwloc}/*; do
+for file in "${programs[@]}" lib/*.so* lib/{spillway,ucx}/*; do
   [[ -z $(patchelf --print-rpath "$file") ]] || patchelf --remove-rpath "$file"
 done
 for program in "${programs[@]}"; do
