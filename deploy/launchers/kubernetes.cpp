@@ -95,7 +95,7 @@ class attached_pods {
     }
     const json code = field_of(lead, "/status/containerStatuses/0/state/terminated/exitCode");
     if (code.is_number() && code <= 2) {
-      return code;
+      return code.get<int>();
     }
     for (const json& condition : field_of(job, "/status/conditions")) {
       if (condition.at("status") == "True" && condition.at("type") == "Failed") {

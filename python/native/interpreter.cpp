@@ -94,6 +94,7 @@ py::object package_member(const char* module, const char* name) {
 }
 
 py::str to_python(std::string_view text) {
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is given.
   return checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogateescape"));
 }
 

@@ -203,7 +203,7 @@ class python_placement final : public placement_policy {
       changes_.assign(nodes.size(), std::nullopt);
       rooms_ = hold(list_of(nodes, [](const node_room&) { return py::none(); }));
     }
-    const py::list rooms = *rooms_;
+    py::list rooms = *rooms_;
     for (std::size_t node = 0; node < nodes.size(); ++node) {
       const node_room& room = nodes[node];
       if (std::exchange(changes_[node], room.changes) != room.changes) {

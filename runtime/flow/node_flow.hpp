@@ -160,6 +160,8 @@ class node_flow {
                                                        run_time now) const;
   [[nodiscard]] std::optional<next_call> next_timer(const stage_flow& stage, device_id device,
                                                     run_time now) const;
+  [[nodiscard]] std::optional<next_call> next_for_unkeyed(stage_id id, device_id device,
+                                                          run_time now) const;
   [[nodiscard]] std::optional<next_call> next_for_input(const stage_flow& stage, device_id device,
                                                         run_time now) const;
   [[nodiscard]] static std::optional<next_call> next_to_save(const stage_flow& stage,

@@ -95,6 +95,13 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
     const auto free = since ? pool.idle(1) : std::nullopt;
     return free ? std::optional(next_call{call::step, device, *free, *since}) : std::nullopt;
   }
+  return next_for_unkeyed(id, device, now);
+}
+
+std::optional<node_flow::next_call> node_flow::next_for_unkeyed(stage_id id, device_id device,
+                                                                run_time now) const {
+  const stage_flow& stage = stages_[id];
+  const instance_pool& pool = stage.instances[device];
   const auto going_on = pool.may_go_on() ? next_to_go_on(stage, device, now) : std::nullopt;
   if (is_ranked(stage, device) && !(going_on && going_on->call == call::collect)) {
     if (const auto first = next_by_rank(id, device, now)) {

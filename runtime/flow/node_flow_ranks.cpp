@@ -53,6 +53,7 @@ void node_flow::prepare_ranked(stage_id id, stint& work) {
   }
   stage_flow& stage = stages_[id];
   std::vector<std::pair<double, std::size_t>> ranked;
+  ranked.reserve(stage.ready());
   for (std::size_t position = 0; position < stage.ready(); ++position) {
     ranked.emplace_back(rank_of(id, work.device, stage.queue[position].item, {}), position);
   }

@@ -56,7 +56,8 @@ TEST_F(usage, flags_change_the_pipeline_wherever_they_stand) {
 }
 
 TEST_F(usage, a_wrong_call_exits_with_2_and_says_why) {
-  expect_refusal(run({"--nodes", "0"}), "from 1 to 64");
+  expect_refusal(run({"--nodes", "0"}), "from 1 to 1024");
+  expect_refusal(run({"--nodes", "65"}), "a host runs 1 to 64 nodes");
   expect_refusal(run({"--nodes", "two"}), "\"two\"");
   expect_refusal(run({"--cores", "99999999999"}), "from 1 to 1024");
   expect_refusal(run({"--policy", "fastest"}), "fastest");
@@ -65,13 +66,6 @@ TEST_F(usage, a_wrong_call_exits_with_2_and_says_why) {
   expect_refusal(run_spillway({"run"}), "FILE");
   expect_refusal(run_spillway({"walk"}), "walk");
   expect_refusal(run_spillway({}), "Usage");
-}
-
-TEST_F(usage, what_is_not_built_is_refused) {
-  for (const command_result& result :
-       {run({"--listen", "127.0.0.1:0"}), run_spillway({"sim", "pack"})}) {
-    expect_refusal(result, "is not available in this version");
-  }
 }
 
 TEST_F(usage, version_help_and_devices) {
