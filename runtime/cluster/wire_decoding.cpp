@@ -186,6 +186,7 @@ class decoder {
             .in_loops = bounded(from.getInLoops()),
             .sleeps = from.getSleeps(),
             .step_times = {read_all<std::uint64_t>(from.getStepTimes())},
+            .step_order = read(from.getStepOrder()),
             .advances = read(from.getAdvances()),
             .outputs = read_all<stage_profile::output>(from.getOutputs()),
             .due = read(from.getDue()),

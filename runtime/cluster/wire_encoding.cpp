@@ -183,6 +183,7 @@ class encoder {
     write_all(to.initOutputs(from.outputs.size()), from.outputs);
     write(to.initDue(), from.due);
     write(to.initBusy(), from.busy);
+    write(to.initStepOrder(), from.step_order);
   }
 
   void write(schema::Publication::Builder to, const flow_message::publication& from) {

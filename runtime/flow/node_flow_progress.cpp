@@ -67,6 +67,8 @@ void node_flow::add_to_profile(stint& work) {
     spent.count += work.begins_with == stint::call::resume ? 0 : 1;
     spent.time += time;
   } else if (outcome.steps > 0) {
+    profile.step_order.spread(profile.steps.count, profile.steps.count + outcome.steps - 1,
+                              time.count());
     profile.steps.count += outcome.steps;
     profile.steps.time += time;
     const std::size_t parts = std::max(outcome.steps, planned.batch > 1 ? outcome.completed : 0);

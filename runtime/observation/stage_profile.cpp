@@ -47,6 +47,7 @@ void stage_profile::merge(const stage_profile& other) {
   in_loops += other.in_loops;
   sleeps += other.sleeps;
   step_times.merge(other.step_times);
+  step_order.merge(other.step_order);
   advances.merge(other.advances);
   outputs.resize(std::max(outputs.size(), other.outputs.size()));
   for (std::size_t number = 0; number < other.outputs.size(); ++number) {
@@ -70,6 +71,11 @@ json describe_profile(const stage_profile& profile, const planned_stage& stage) 
     const auto& [tasks, at_finish, bytes] = profile.outputs[number];
     described["outputs"][stage.outputs[number].name] = {
         {"tasks", curve_of(profile.advances, tasks)}, {"at_finish", at_finish}, {"bytes", bytes}};
+  }
+  // Only if the steps were few, and all on one node. Those of batches differ by the batches' sizes.
+  if (stage.batch == 1 && profile.step_order.sums.size() == profile.steps.count &&
+      profile.step_order.shift == 0) {
+    described["each_step_ns"] = profile.step_order.sums;
   }
   if (profile.sleeps > 0) {
     described["due"] = {{"stretch_seconds", static_cast<double>(profile.due.stretch()) / 1e9},

@@ -33,6 +33,8 @@ struct stage_profile {
   std::uint64_t sleeps = 0;
   /// Without helpers. A batch counts once for each task.
   latency_histogram step_times;
+  /// The same time, by the number of the step.
+  tally step_order;
   /// The inputs that it has completed, or as a source its steps.
   std::uint64_t position = 0;
   /// How far that has advanced, by position. Summed over nodes, the stretches differ.

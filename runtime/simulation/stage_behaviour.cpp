@@ -52,18 +52,30 @@ stage_behaviour::output read_output(const json& described, double finishes) {
   return read;
 }
 
-/// As many as it took steps, where those were few, so that their sum comes out the same.
-std::vector<double> read_factors(const json& percentiles, double steps) {
-  std::vector<double> factors(std::min(percentiles.size(), static_cast<std::size_t>(steps)));
-  for (std::size_t number = 0; number < factors.size(); ++number) {
-    factors[number] =
-        amount_in(percentiles.at((2 * number + 1) * percentiles.size() / (2 * factors.size())));
+std::vector<double> over_their_mean(std::vector<double> times) {
+  const double sum = std::accumulate(times.begin(), times.end(), 0.0);
+  for (double& time : times) {
+    time = sum > 0 ? time * static_cast<double>(times.size()) / sum : 1;
   }
-  const double sum = std::accumulate(factors.begin(), factors.end(), 0.0);
-  for (double& factor : factors) {
-    factor = sum > 0 ? factor * static_cast<double>(factors.size()) / sum : 1;
+  return times;
+}
+
+std::vector<double> read_step_times(const json& profile, double steps) {
+  std::vector<double> times;
+  if (profile.contains("each_step_ns")) {
+    for (const json& time : profile.at("each_step_ns")) {
+      times.push_back(amount_in(time, 1e9 * most_profiled_seconds));
+    }
+    return times;
   }
-  return factors;
+  // As many as it took steps, where those were few, so that their sum comes out the same.
+  const json& percentiles = profile.at("step_ms");
+  times.resize(std::min(percentiles.size(), static_cast<std::size_t>(steps)));
+  for (std::size_t number = 0; number < times.size(); ++number) {
+    times[number] =
+        amount_in(percentiles.at((2 * number + 1) * percentiles.size() / (2 * times.size())));
+  }
+  return times;
 }
 
 stage_behaviour read_behaviour(const json& profile) {
@@ -79,7 +91,8 @@ stage_behaviour read_behaviour(const json& profile) {
   read.steps = steps / std::max(positions, 1.0);
   read.cost = {.per_task = mean_of(profile.at("steps"), positions),
                .start = mean_of(profile.at("starts"), amount_in(profile.at("starts").at("count")))};
-  read.factors = read_factors(profile.at("step_ms"), steps);
+  read.factors = over_their_mean(read_step_times(profile, steps));
+  read.factors_are_in_order = profile.contains("each_step_ns");
   read.finish = mean_of(profile.at("finishes"), finishes);
   const double seconds =
       to_seconds(mean_of(profile.at("steps"), 1) + mean_of(profile.at("finishes"), 1));

@@ -30,6 +30,8 @@ struct stage_behaviour {
   stated_cost cost = {};
   /// Each step's time is multiplied by one of these, whose mean is 1. Empty if they are alike.
   std::vector<double> factors = {};
+  /// Those are the profile's own steps, one by one.
+  bool factors_are_in_order = false;
   /// The part of its time that other cores can help with.
   double parallel_part = 0;
   /// For each second of that time, how long it holds its lane without computing: to wake, to wait

@@ -91,7 +91,7 @@ class role {
     if (factors.empty()) {
       return 1;
     }
-    if (dealt_ % factors.size() == 0) {
+    if (dealt_ % factors.size() == 0 && !behaviour.factors_are_in_order) {
       random_.shuffle(factors);
     }
     return factors[dealt_++ % factors.size()];

@@ -59,6 +59,17 @@ TEST_F(simulator, a_profile_gives_the_costs_and_outputs_of_a_run) {
   EXPECT_NEAR(figure(again, "/seconds"), 2 * figure(first, "/seconds"), 0.02);
 }
 
+TEST_F(simulator, a_profile_of_few_steps_repeats_them_in_their_order) {
+  const std::string uneven = "cost = { mean = '10ms', distribution = 'exponential' }";
+  const json first = simulate(one_stage("count = 20, rate = 1", uneven));
+  const std::string file = folder.write("first.json", first.dump());
+  const json again = simulate(one_stage("count = 20, rate = 1", "share = 1"), {"--profile", file});
+  for (int step = 0; step < 20; ++step) {
+    const std::string time = fmt::format("/stages/work/profile/each_step_ns/{}", step);
+    EXPECT_NEAR(figure(again, time), figure(first, time), 1e5) << step;
+  }
+}
+
 TEST_F(simulator, a_profiled_step_holds_its_core_for_as_long_as_it_did_without_being_busier) {
   const std::string pipeline = one_stage("count = 100", "with = { ms = 6 }");
   json profile = simulate(pipeline);

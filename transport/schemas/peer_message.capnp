@@ -274,6 +274,7 @@ struct StageProfile {
   outputs @7 :List(OutputProfile);
   due @8 :Tally;
   busy @9 :Tally;
+  stepOrder @10 :Tally;
 }
 
 struct StageProgress {
