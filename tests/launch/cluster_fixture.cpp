@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <csignal>
 #include <sstream>
 
 namespace spillway::test {
@@ -78,6 +79,22 @@ void cluster_fixture::expect_no_process_left() const {
   for (const char* host : {"n1", "n2", "n3"}) {
     EXPECT_TRUE(eventually([&] { return processes_on(host).empty(); })) << host;
   }
+}
+
+void cluster_fixture::expect_ctrl_c_to_drain_and_a_kill_to_end_every_node(const words& flags) {
+  write_chain("seconds = 600, rate = 100", {"work uses = 'pass'"});
+  running_command first(on_head(launch_words(flags)));
+  ASSERT_TRUE(under_way()) << first.err();
+  kill(-first.pid(), SIGINT);
+  const command_result result = first.wait();
+  EXPECT_EQ(result.status, 128 + SIGINT) << result;
+  EXPECT_EQ(report().at("status"), "interrupted");
+
+  remove_all(out);
+  running_command second(on_head(launch_words(flags)));
+  ASSERT_TRUE(under_way()) << second.err();
+  kill(second.pid(), SIGKILL);
+  expect_no_process_left();
 }
 
 void cluster_fixture::write_ledger() const {

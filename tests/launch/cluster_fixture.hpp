@@ -28,6 +28,8 @@ class cluster_fixture : public command_fixture {
   /// Those of the `spillway` command on a host.
   [[nodiscard]] std::vector<pid_t> processes_on(const std::string& host) const;
   void expect_no_process_left() const;
+  /// Launches an endless run with these flags twice, and ends it in each way.
+  void expect_ctrl_c_to_drain_and_a_kill_to_end_every_node(const words& flags);
 
   /// The shared ledger if it is there, and otherwise one like it.
   void write_ledger() const;

@@ -1,5 +1,3 @@
-#include <csignal>
-
 #include "tests/launch/cluster_fixture.hpp"
 
 namespace spillway::test {
@@ -28,19 +26,7 @@ TEST_F(by_mpirun, the_users_own_mpirun_starts_the_nodes) {
 }
 
 TEST_F(by_mpirun, ctrl_c_drains_and_the_launchers_death_ends_every_node) {
-  write_chain("seconds = 600, rate = 100", {"work uses = 'pass'"});
-  running_command first(on_head(launch_words(three_by_mpi)));
-  ASSERT_TRUE(under_way()) << first.err();
-  kill(-first.pid(), SIGINT);
-  const command_result result = first.wait();
-  EXPECT_EQ(result.status, 128 + SIGINT) << result;
-  EXPECT_EQ(report().at("status"), "interrupted");
-
-  remove_all(out);
-  running_command second(on_head(launch_words(three_by_mpi)));
-  ASSERT_TRUE(under_way()) << second.err();
-  kill(second.pid(), SIGKILL);
-  expect_no_process_left();
+  expect_ctrl_c_to_drain_and_a_kill_to_end_every_node(three_by_mpi);
 }
 
 }  // namespace
