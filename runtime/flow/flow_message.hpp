@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "runtime/flow/order_buffer.hpp"
@@ -94,5 +95,9 @@ struct flow_message {
   std::vector<part_report> part_reports;
   std::vector<part_snapshot> snapshots;
 };
+
+/// As messages that have the same effect in turn, and no delivery of more than `most_parcels`.
+void send_in_parts(flow_message whole, std::size_t most_parcels,
+                   const std::function<void(flow_message)>& send);
 
 }  // namespace spillway

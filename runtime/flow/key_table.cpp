@@ -274,7 +274,9 @@ void key_table::release(cell& used, bool changed, run_time now) {
 }
 
 void key_table::begin_saving(saved_stage& saved, run_time now) {
-  for (cell* each : std::exchange(changed_, {})) {
+  // Both lists keep their room, or each checkpoint would grow them again in new places.
+  unsaved_.reserve(changed_.size());
+  for (cell* each : changed_) {
     each->change = unchanged;
     each->stored = each->standing.alive || !each->mail.empty();
     if (each->standing.alive && !each->saved) {
@@ -286,6 +288,7 @@ void key_table::begin_saving(saved_stage& saved, run_time now) {
     saved.add_key(std::move(as_it_is));
     consider(*each, now);
   }
+  changed_.clear();
   sort_by_name(unsaved_);
 }
 

@@ -13,6 +13,9 @@
 namespace spillway {
 namespace {
 
+/// A message is copied several times on its way, so a backlog goes a part at a time.
+constexpr std::size_t most_parcels_in_message = 512;
+
 /// The lock is held for microseconds, and sleeping on it costs tens of them.
 std::unique_lock<std::mutex> acquire(std::mutex& mutex) {
   const auto give_up = std::chrono::steady_clock::now() + std::chrono::microseconds(10);
@@ -148,7 +151,8 @@ void engine::hand_out(run_time now, std::optional<lane_id> caller,
     }
   }
   for (auto& [peer, message] : flow_.take_messages()) {
-    on_.send(peer, std::move(message));
+    send_in_parts(std::move(message), most_parcels_in_message,
+                  [this, to = peer](flow_message part) { on_.send(to, std::move(part)); });
   }
   for (commit& whole : flow_.take_commits()) {
     on_.commit(std::move(whole));

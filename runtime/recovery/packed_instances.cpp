@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
@@ -76,12 +77,24 @@ saved_instance unpack_next(byte_span& rest) {
 
 constexpr std::size_t piece_bytes = std::size_t{32} << 10;
 
+// zlib's usual tables take 256 KiB, which each thread that has saved keys would keep.
+constexpr int window_bits = 11;
+constexpr int memory_level = 4;
+
 gpu::buffer piece_of(byte_span bytes) {
-  std::vector<std::uint8_t> squeezed(compressBound(bytes.size()));
-  uLongf size = squeezed.size();
-  if (compress2(squeezed.data(), &size, bytes.data(), bytes.size(), Z_BEST_SPEED) != Z_OK) {
+  z_stream stream{};
+  const std::unique_ptr<z_stream, int (*)(z_stream*)> ending(&stream, deflateEnd);
+  if (deflateInit2(&stream, Z_BEST_SPEED, Z_DEFLATED, window_bits, memory_level,
+                   Z_DEFAULT_STRATEGY) != Z_OK) {
     throw std::bad_alloc();
   }
+  std::vector<std::uint8_t> squeezed(deflateBound(&stream, bytes.size()));
+  stream.next_in = const_cast<Bytef*>(bytes.data());
+  stream.avail_in = bytes.size();
+  stream.next_out = squeezed.data();
+  stream.avail_out = squeezed.size();
+  deflate(&stream, Z_FINISH);  // With that much room, it cannot fail.
+  const std::size_t size = stream.total_out;
   gpu::buffer piece = gpu::allocate_host(size);
   std::ranges::copy(std::as_bytes(std::span(squeezed).first(size)), piece.data.get());
   return piece;
