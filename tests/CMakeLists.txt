@@ -134,7 +134,9 @@ if(TARGET spillway_python)
     string(REPLACE test_ python. name ${name})
     add_test(NAME ${name} COMMAND sh -c [[test -x "$0" || exit 77; exec "$0" "$@"]]
       ${PROJECT_SOURCE_DIR}/build/python/bin/python -m pytest -q -p no:cacheprovider ${file})
-    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
+    # With no cached bytecode, every process would compile PyTorch again.
+    set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77
+      ENVIRONMENT_MODIFICATION PYTHONDONTWRITEBYTECODE=unset:)
   endforeach()
 endif()
 
