@@ -71,7 +71,8 @@ TEST_F(frames_example, films_in_order_and_beats_bicubic_on_two_nodes) {
 
 TEST_F(frames_example, a_killed_run_resumes_the_same_movie) {
   std::vector<std::string> flags{"--set", "stages.shutter.with.rate=6"};
-  const int done = kill_once_committed(command("pipeline.toml", flags), out, "shutter", 2);
+  const int done =
+      kill_once_committed(command("pipeline.toml", flags), out, {{"shutter", 2}}).at("shutter");
   flags.emplace_back("--resume");
   const auto result = running_command(command("pipeline.toml", flags)).wait();
   ASSERT_EQ(result.status, 0) << result;

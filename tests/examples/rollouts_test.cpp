@@ -59,7 +59,7 @@ TEST(rollouts_example, a_killed_run_keeps_what_it_had_learned) {
                                  "stages.learner.with.goal=501",
                                  "--set",
                                  "stages.learner.with.most_updates=" + std::to_string(updates)};
-  const std::size_t done = kill_once_committed(words, out, "requests", 100);
+  const std::size_t done = kill_once_committed(words, out, {{"requests", 100}}).at("requests");
   words.emplace_back("--resume");
   const command_result resumed = running_command(words).wait();
   ASSERT_EQ(resumed.status, 0) << resumed;

@@ -118,8 +118,10 @@ TEST_F(demo, a_killed_run_carries_on_training_and_no_version_goes_backwards) {
   const json undisturbed = read_json(out / "quality.json");
   remove_all(out);
 
-  const std::size_t served =
-      kill_once_committed(command("pipeline.toml", steps, {"--nodes", "2"}), out, "requests", 1);
+  // Serving and learning are separate parts, so either may commit first.
+  const std::size_t served = kill_once_committed(command("pipeline.toml", steps, {"--nodes", "2"}),
+                                                 out, {{"requests", 1}, {"patches", 2}})
+                                 .at("requests");
   ASSERT_LT(served, photo_count);
   // Committed or not, these have been seen. The last line may be unfinished.
   std::uint64_t highest_seen = 0;
