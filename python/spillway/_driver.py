@@ -58,13 +58,14 @@ class Driver:
                 pass_fds=[far_end.fileno()],
                 process_group=0,  # Ctrl-C is for the program to answer.
             )
-        self._relays = [
-            threading.Thread(target=_relay, args=pair, daemon=True)
-            for pair in ((self._lead.stdout, sys.stdout), (self._lead.stderr, sys.stderr))
+        self._ended, announcement = os.pipe()
+        self._watchers = [
+            threading.Thread(target=_relay, args=(self._lead.stdout, sys.stdout), daemon=True),
+            threading.Thread(target=_relay, args=(self._lead.stderr, sys.stderr), daemon=True),
+            threading.Thread(target=_announce_end, args=(self._lead, announcement), daemon=True),
         ]
-        for relay in self._relays:
-            relay.start()
-        self._ended = os.pidfd_open(self._lead.pid)
+        for watcher in self._watchers:
+            watcher.start()
         self._exchange.open()
         with contextlib.suppress(OSError):  # `wait` will say how it has ended.
             self._channel.send_bytes(self._job)
@@ -78,9 +79,9 @@ class Driver:
         self._lead.stdin.close()
         self._exchange.close()
         self._channel.close()
+        for watcher in self._watchers:
+            watcher.join()
         os.close(self._ended)
-        for relay in self._relays:
-            relay.join()
 
     def results(self) -> Iterator[Task]:
         return self._exchange.results(until=[self._channel, self._ended])
@@ -153,6 +154,13 @@ def _pickled(
                     "Open files, connections and locks in its `start` or constructor."
                 ) from None
         raise
+
+
+def _announce_end(process: "subprocess.Popen[bytes]", pipe: int) -> None:
+    """A pidfd would serve, but conda's Python is built without them."""
+    process.wait()
+    os.write(pipe, b".")  # Closing is not enough, since a fork of the program may hold it too.
+    os.close(pipe)
 
 
 def _relay(pipe: IO[bytes], stream: IO[str]) -> None:

@@ -40,6 +40,11 @@ def test_the_first_pipeline_is_short_and_is_the_one_in_the_docs(project):
     assert output == f"{sum(n * n for n in range(1000))}\n"
 
 
+def test_it_runs_on_a_python_without_pidfds_such_as_condas(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    assert values(chain(range(3), lambda task: task["value"] + 1)) == [1, 2, 3]
+
+
 def test_outputs_keep_their_inputs_fields_and_ids():
     pipeline = chain(({"n": n} for n in range(3000)), lambda task: {"twice": 2 * task["n"]})
     results = list(pipeline.results(ordered=True, nodes=2))
