@@ -190,7 +190,8 @@ class decoder {
             .advances = read(from.getAdvances()),
             .outputs = read_all<stage_profile::output>(from.getOutputs()),
             .due = read(from.getDue()),
-            .busy = read(from.getBusy())};
+            .busy = read(from.getBusy()),
+            .due_milliseconds = read(from.getDueMilliseconds())};
   }
 
   [[nodiscard]] flow_message read(schema::FlowMessage::Reader from) const {

@@ -182,6 +182,7 @@ class encoder {
     write(to.initAdvances(), from.advances);
     write_all(to.initOutputs(from.outputs.size()), from.outputs);
     write(to.initDue(), from.due);
+    write(to.initDueMilliseconds(), from.due_milliseconds);
     write(to.initBusy(), from.busy);
     write(to.initStepOrder(), from.step_order);
   }

@@ -3,18 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
+
 namespace spillway {
 namespace {
 
 void blend(duration& average, duration total, std::size_t count) {
-  const duration sample = std::max(total / static_cast<duration::rep>(count), duration(1));
+  const duration sample = std::max(quotient(total, count), duration(1));
   average = average == duration::zero() ? sample : (3 * average + sample) / 4;
 }
 
 }  // namespace
 
 instance_pool::instance_pool(const seat& place, bool keyed)
-    : capacity_(place.instances), overflow_(place.overflow), keyed_(keyed) {
+    : capacity_(place.instances), width_(place.width), overflow_(place.overflow), keyed_(keyed) {
   while (keyed && instances_.size() < capacity_) {
     instances_.push_back({.at = phase::working});
   }

@@ -59,6 +59,8 @@ class instance_pool {
 
   [[nodiscard]] std::size_t size() const { return instances_.size(); }
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
+  /// The partitions that one step needs.
+  [[nodiscard]] int width() const { return width_; }
   [[nodiscard]] bool is_overflow() const { return overflow_; }
   [[nodiscard]] std::size_t running() const;
   [[nodiscard]] std::size_t starting() const;
@@ -88,6 +90,7 @@ class instance_pool {
 
  private:
   std::size_t capacity_ = 0;
+  int width_ = 1;
   bool overflow_ = false;
   bool keyed_ = false;
   bool may_go_on_ = false;

@@ -45,6 +45,13 @@ class node_flow {
   void rank_tasks(device_id device, std::shared_ptr<policy> by);
   /// What the stage would do if it had a lane on the device.
   [[nodiscard]] std::optional<next_call> next(stage_id id, device_id device, run_time now) const;
+  /// If false, `next` would give nothing. It costs far less.
+  [[nodiscard]] bool may_have_next(stage_id id, device_id device) const {
+    const stage_flow& stage = stages_[id];
+    const instance_pool& pool = stage.instances[device];
+    return !stage.is_plainly_idle(pool) || pool.size() == 0 || stage.saving || stage.hands ||
+           stage.planned.kind.is_source;
+  }
   /// Fills `work` with what `next` gave.
   void begin(stage_id id, next_call chosen, run_time now, stint& work);
   /// Takes in what a running stint has done, and takes back what it has not begun.
@@ -61,6 +68,8 @@ class node_flow {
   /// Makes the next `exchange` look at every stage, since time alone can make a move worthwhile.
   void review();
   std::map<int, flow_message> take_messages();
+  /// As `peer_links` has it.
+  std::vector<stage_id> take_drained() { return links_.take_drained(); }
 
   /// On rank 0. A part commits nothing more until `committed` says that its last is durable.
   std::vector<commit> take_commits() { return std::exchange(commits_, {}); }
@@ -124,7 +133,11 @@ class node_flow {
   }
   [[nodiscard]] bool arrivals_have_ended(const stage_flow& stage) const;
   [[nodiscard]] bool may_send_more(const stage_flow& stage) const;
-  void changed(stage_id id) { changed_.push_back(id); }
+  void changed(stage_id id) {
+    if (changed_.empty() || changed_.back() != id) {
+      changed_.push_back(id);
+    }
+  }
   void propagate();
   void close_keys(stage_flow& stage);
   void finish(stage_id id);

@@ -1,6 +1,7 @@
 // The part of node_flow that says what a stage would do next.
 #include <algorithm>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/flow/batch_rule.hpp"
 #include "runtime/flow/node_flow.hpp"
 
@@ -30,12 +31,6 @@ bool copy_pays(const stage_flow& stage, const instance_pool& pool, run_time now)
   const duration past = now - std::min(now, std::max(stage.backlog_since, pool.grown_at()));
   const duration foreseen = pool.task_cost() * static_cast<duration::rep>(stage.ready());
   return pool.start_cost() > 0ns && pool.start_cost() <= std::max(past + foreseen, quick_start);
-}
-
-// The commonest answer, from the fewest cache lines.
-bool is_plainly_idle(const stage_flow& stage, const instance_pool& pool) {
-  return !stage.drained && stage.ready() == 0 && !pool.may_go_on() && !stage.planned.key &&
-         !stage.planned.kind.has_timers;
 }
 
 // No older task is left to pass while it saves, so the newer ones may hold their producers up.
@@ -87,7 +82,7 @@ std::optional<node_flow::next_call> node_flow::next(stage_id id, device_id devic
   if (stage.hands) {
     return next_for_replica(id, device, now);
   }
-  if (is_plainly_idle(stage, pool) || blocked_by(id) || missing_leader(stage) != nullptr) {
+  if (stage.is_plainly_idle(pool) || blocked_by(id) || missing_leader(stage) != nullptr) {
     return std::nullopt;
   }
   if (stage.planned.key) {
@@ -214,7 +209,7 @@ std::optional<node_flow::next_call> node_flow::next_for_input(const stage_flow& 
     return std::nullopt;
   }
   const std::size_t together = stage.first_ready().together;
-  const std::size_t waiting = stage.ready() / together;
+  const std::size_t waiting = quotient(stage.ready(), together);
   const run_time since =
       (together > 1 ? stage.line.parcels()[together - 1] : stage.first_ready()).queued_at;
   if (pool.is_overflow() && !overflow_pays(stage, device, waiting, now - since)) {

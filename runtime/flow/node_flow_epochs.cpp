@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/flow/batch_rule.hpp"
 #include "runtime/flow/node_flow.hpp"
 
@@ -205,7 +206,7 @@ void node_flow::count_by_epoch(stage_flow& stage, const stint& work) {
     inputs += tasks;
   }
   for (const auto& [epoch, tasks] : results.retired) {
-    const std::uint64_t share = outputs * tasks / std::max<std::uint64_t>(inputs, 1);
+    const std::uint64_t share = quotient(outputs * tasks, std::max<std::uint64_t>(inputs, 1));
     stage.counts[epoch] += {.completed = tasks, .emitted = share};
     outputs -= share;
     inputs -= tasks;

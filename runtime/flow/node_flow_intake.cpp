@@ -5,6 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/flow/key_name.hpp"
 #include "runtime/flow/node_flow.hpp"
 
@@ -50,7 +51,7 @@ queue_size node_flow::limit_for(stage_id id) const {
   }
   const duration cost = stage.hosted ? stage.task_cost() : links_.remote_cost(id);
   const std::size_t copies = std::max<std::size_t>(stage.capacity(), 1);
-  const std::size_t by_cost = cost > 0ns ? copies * (queued_work / cost) : 0;
+  const std::size_t by_cost = cost > 0ns ? copies * quotient(queued_work, cost) : 0;
   const std::size_t fewest = planned.key && !planned.drops_oldest ? queued_for_keys : fewest_queued;
   return {std::max({fewest, 2 * copies * planned.batch, std::min(by_cost, most_queued)}),
           most_queued_bytes};

@@ -64,7 +64,7 @@ bool node_flow::exchange(run_time now) {
   for (const stage_id id : with_replicas_) {
     moved = advance_rounds(id) || moved;
   }
-  for (const stage_id id : std::exchange(awaiting_exchange_, {})) {
+  for (const stage_id id : awaiting_exchange_) {
     stage_flow& stage = stages_[id];
     stage.awaits_exchange = false;
     bool sent = false;
@@ -84,6 +84,7 @@ bool node_flow::exchange(run_time now) {
     }
     links_.pay(id, stage.queue.movable(), stage.task_cost());
   }
+  awaiting_exchange_.clear();
   propagate();
   for (part_flow& part : parts_) {
     moved = (commits_anything_ && !failure_ && advance_epochs(part)) || moved;

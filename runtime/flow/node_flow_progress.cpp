@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/flow/node_flow.hpp"
 
 // What the node tells the coordinator.
@@ -40,6 +41,9 @@ void node_flow::account_help(stint& work, occupancy held, run_time now) {
   stage_profile& profile = progress_.stages[work.stage].profile;
   profile.in_loops += work.outcome.busy;
   (work.outcome.finishes ? profile.finishes : profile.steps).time += work.outcome.busy;
+  if (!work.outcome.finishes) {
+    profile.step_order.add(profile.steps.count, work.outcome.busy.count());
+  }
 }
 
 void node_flow::add_to_profile(stint& work) {
@@ -72,7 +76,7 @@ void node_flow::add_to_profile(stint& work) {
     profile.steps.count += outcome.steps;
     profile.steps.time += time;
     const std::size_t parts = std::max(outcome.steps, planned.batch > 1 ? outcome.completed : 0);
-    profile.step_times.record(time / static_cast<duration::rep>(parts), parts);
+    profile.step_times.record(quotient(time, parts), parts);
     const std::size_t advance = planned.kind.is_source ? outcome.steps : outcome.completed;
     profile.advances.add(profile.position, advance);
     profile.position += advance;

@@ -4,8 +4,8 @@
 #include <limits>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/flow/node_flow.hpp"
-#include "runtime/pipeline/seating.hpp"
 
 namespace spillway {
 namespace {
@@ -16,7 +16,9 @@ constexpr std::size_t most_steps_in_stint = 256;
 
 /// How many things of this cost fit in a stint.
 std::size_t per_stint(duration cost) {
-  return cost == 0ns ? 1 : std::clamp<std::size_t>(stint_length / cost, 1, most_steps_in_stint);
+  return cost == 0ns
+             ? 1
+             : std::clamp<std::size_t>(quotient(stint_length, cost), 1, most_steps_in_stint);
 }
 
 /// A run of steps shares a round trip to a worker, which costs as much as a fifth of a stint.
@@ -28,7 +30,8 @@ std::size_t inputs_wanted(const planned_stage& stage, const stint& work, std::si
   if (stage.gather) {
     return first.together;
   }
-  return stage.batch_least > 1 ? work.batch : std::max(work.batch, cheap - cheap % work.batch);
+  return stage.batch_least > 1 ? work.batch
+                               : std::max(work.batch, quotient(cheap, work.batch) * work.batch);
 }
 
 key_table::cell& keyed(actor_cell& cell) { return static_cast<key_table::cell&>(cell); }
@@ -45,8 +48,7 @@ void node_flow::begin(stage_id id, next_call chosen, run_time now, stint& work) 
   work.begins_with = chosen.call;
   work.epoch = epoch_for_calls(stage);
   work.batch = pool.batch_limit().value_or(stage.planned.batch);
-  work.width =
-      chosen.device == host_device_id ? seat_on(stage.planned, rank_, chosen.device)->width : 1;
+  work.width = chosen.device == host_device_id ? pool.width() : 1;
   work.recalled = false;
   work.outcome = {.began = now, .ended = now};
   for (const followed_output& leader : stage.planned.follows) {
@@ -89,8 +91,8 @@ void node_flow::size_stint(const stage_flow& stage, stint& work) const {
     room = {std::min(room.tasks, free.tasks), std::min(room.bytes, free.bytes)};
   }
   const std::size_t claimants = stage.running() + 1;
-  work.room_tasks = std::max<std::size_t>(room.tasks / claimants, 1);
-  work.room_bytes = std::max<std::size_t>(room.bytes / claimants, 1);
+  work.room_tasks = std::max<std::size_t>(quotient(room.tasks, claimants), 1);
+  work.room_bytes = std::max<std::size_t>(quotient(room.bytes, claimants), 1);
   work.most_steps = per_stint(stage.instances[work.device].step_cost());
 }
 
@@ -124,8 +126,8 @@ bool node_flow::may_join_stint(const stage_flow& stage, const stint& work, std::
 
 void node_flow::take_inputs(stage_id id, stint& work) {
   stage_flow& stage = stages_[id];
-  const duration cost =
-      stage.instances[work.device].task_cost() / (stage.planned.steps_in_runs ? stints_in_run : 1);
+  const duration cost = quotient(stage.instances[work.device].task_cost(),
+                                 stage.planned.steps_in_runs ? stints_in_run : 1);
   const std::size_t cheap = std::min(per_stint(cost), work.room_tasks);
   const std::size_t wanted = inputs_wanted(stage.planned, work, cheap, stage.first_ready());
   work.batch = stage.planned.gather ? wanted : work.batch;
@@ -319,7 +321,9 @@ void node_flow::absorb(stint& work) {
   for (const duration latency : results.latencies) {
     done.latency.record(latency);
     if (is_source) {
-      done.profile.due.add(std::max(now_ - latency, 0ns).count(), 1);
+      const run_time due = std::max(now_ - latency, 0ns);
+      done.profile.due.add(due.count(), 1);
+      done.profile.due_milliseconds.add(due.count(), (due + 500us) / 1ms);
     }
     done.late += latency > stage.planned.deadline.value_or(duration::max()) ? 1 : 0;
   }

@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 
 namespace spillway {
@@ -53,21 +54,24 @@ peer_links::peer_links(const plan& planned, int rank, std::vector<live_tasks>& l
   }
 }
 
-bool peer_links::has_room(stage_id stage, int peer, const task_queue& queue,
-                          duration task_cost) const {
+peer_links::window peer_links::window_for(stage_id stage, const task_queue& queue,
+                                          duration task_cost) const {
   const planned_stage& planned = plan_.stages[stage];
-  const queue_size in_flight = links_[stage][peer].in_flight;
   // Every other node may be sending too, and together they should not double the queue.
   const std::size_t senders = plan_.nodes() - 1;
-  if (in_flight.tasks == 0) {
-    return true;
+  const std::size_t bytes = quotient(queue.limit().bytes / 2, senders);
+  if (!spills(planned)) {
+    return {{quotient(queue.limit().tasks, senders), bytes}};
   }
-  std::size_t tasks = queue.limit().tasks / senders;
-  if (spills(planned)) {
-    const std::size_t ahead = task_cost > 0ns ? work_ahead / task_cost : 0;
-    tasks = std::min(queue.limit().tasks, plan_.cluster.cores[peer] * (planned.batch + ahead) + 1);
-  }
-  return in_flight.tasks < tasks && in_flight.bytes < queue.limit().bytes / 2 / senders;
+  const std::size_t ahead = task_cost > 0ns ? quotient(work_ahead, task_cost) : 0;
+  return {{queue.limit().tasks, bytes}, planned.batch + ahead};
+}
+
+bool peer_links::has_room(stage_id stage, int peer, const window& allowed) const {
+  const queue_size in_flight = links_[stage][peer].in_flight;
+  return in_flight.tasks == 0 ||
+         (!in_flight.reaches(allowed.most) &&
+          (!allowed.per_core || in_flight.tasks <= plan_.cluster.cores[peer] * *allowed.per_core));
 }
 
 double peer_links::crowding(stage_id stage, int peer, std::size_t assumed) const {
@@ -83,6 +87,7 @@ std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& q
   std::size_t& next = agendas_[stage].next_asked;
   std::optional<std::size_t> best;
   std::pair<bool, double> least;
+  const window allowed = window_for(stage, queue, task_cost);
   next %= ranks.size();
   for (std::size_t seen = 0, compared = 0; seen < ranks.size() && compared < most_compared;
        ++seen) {
@@ -90,7 +95,7 @@ std::optional<int> peer_links::least_crowded(stage_id stage, const task_queue& q
     const int peer = ranks[position];
     const bool is_burst = plan_.cluster.is_burst(peer);
     compared += is_burst ? 0 : 1;
-    if (peer == rank_ || (is_burst && !may_burst) || !has_room(stage, peer, queue, task_cost)) {
+    if (peer == rank_ || (is_burst && !may_burst) || !has_room(stage, peer, allowed)) {
       continue;
     }
     if (const std::pair reluctance(is_burst, crowding(stage, peer, 1));
@@ -121,7 +126,7 @@ void peer_links::deliver(stage_id stage, int peer, parcel sent) {
 
 bool peer_links::forward(stage_id stage, int peer, task_line& tasks, const task_queue& queue) {
   const std::size_t before = tasks.size().tasks;
-  while (!tasks.is_empty() && has_room(stage, peer, queue, {})) {
+  while (!tasks.is_empty() && has_room(stage, peer, window_for(stage, queue, {}))) {
     deliver(stage, peer, tasks.pop());
   }
   return tasks.size().tasks < before;
@@ -233,14 +238,6 @@ void peer_links::receive(int peer, const flow_message::publication_receipt& rece
   }
 }
 
-void peer_links::announce_drained(stage_id stage) {
-  for (const int peer : intake_ranks(plan_.stages[stage])) {
-    if (peer != rank_) {
-      outgoing_[peer].drained.push_back(stage);
-    }
-  }
-}
-
 void peer_links::send_hand(int peer, flow_message::hand dealt) {
   live_tasks& live = live_[plan_.stages[dealt.stage].part];
   live.sent(dealt.epoch, rank_, peer);
@@ -250,6 +247,15 @@ void peer_links::send_hand(int peer, flow_message::hand dealt) {
   outgoing_[peer].hands.push_back(std::move(dealt));
 }
 
-std::map<int, flow_message> peer_links::take_messages() { return std::exchange(outgoing_, {}); }
+std::map<int, flow_message> peer_links::take_messages() {
+  for (const stage_id stage : take_drained()) {
+    for (const int peer : intake_ranks(plan_.stages[stage])) {
+      if (peer != rank_) {
+        outgoing_[peer].drained.push_back(stage);
+      }
+    }
+  }
+  return std::exchange(outgoing_, {});
+}
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "runtime/flow/flow_message.hpp"
@@ -50,7 +51,10 @@ class peer_links {
   void receive(int peer, const flow_message::publication_receipt& receipt,
                const versioned_task& latest);
 
-  void announce_drained(stage_id stage);
+  /// To every other node that takes the stage's input, after all else that is sent to it.
+  void announce_drained(stage_id stage) { drained_.push_back(stage); }
+  /// Keeps those announcements out of the messages, for a caller that makes them itself.
+  std::vector<stage_id> take_drained() { return std::exchange(drained_, {}); }
   void send_hand(int peer, flow_message::hand dealt);
   /// The message that is being put together for the peer.
   flow_message& to(int peer) { return outgoing_[peer]; }
@@ -78,8 +82,16 @@ class peer_links {
     bool in_flight = false;
   };
 
-  [[nodiscard]] bool has_room(stage_id stage, int peer, const task_queue& queue,
-                              duration task_cost) const;
+  /// What one of a stage's links may have in flight.
+  struct window {
+    queue_size most;
+    /// If the stage spills, the tasks for each of the peer's cores.
+    std::optional<std::size_t> per_core;
+  };
+
+  [[nodiscard]] window window_for(stage_id stage, const task_queue& queue,
+                                  duration task_cost) const;
+  [[nodiscard]] bool has_room(stage_id stage, int peer, const window& allowed) const;
   /// How many tasks for each of its partitions would be ahead of one sent to `peer`.
   [[nodiscard]] double crowding(stage_id stage, int peer, std::size_t assumed) const;
   /// Of the next few peers in turn, and those with room. A burst node only if it `may_burst`, and
@@ -100,6 +112,7 @@ class peer_links {
   /// By stage, then by output.
   std::vector<std::vector<std::vector<subscription>>> subscriptions_;
   std::map<int, flow_message> outgoing_;
+  std::vector<stage_id> drained_;
 };
 
 }  // namespace spillway

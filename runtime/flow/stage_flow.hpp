@@ -43,6 +43,11 @@ struct stage_flow {
   [[nodiscard]] const parcel& first_ready() const {
     return sorts ? line.parcels().front() : queue.front();
   }
+  /// Its started instances have nothing to do. The commonest answer, from the fewest cache lines.
+  [[nodiscard]] bool is_plainly_idle(const instance_pool& pool) const {
+    return !drained && ready() == 0 && !pool.may_go_on() && !planned.key &&
+           !planned.kind.has_timers;
+  }
   /// What has left the queue, and still counts toward its limit.
   [[nodiscard]] queue_size passed_on() const;
   [[nodiscard]] queue_size mail() const;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <span>
 
 #include "runtime/pipeline/plan.hpp"
 
@@ -36,6 +37,16 @@ json describe_effort(const stage_profile::effort& spent) {
   return {{"count", spent.count}, {"seconds", to_seconds(spent.time)}};
 }
 
+json describe_due(const tally& tasks, tally milliseconds) {
+  milliseconds.sums.resize(tasks.sums.size());
+  for (std::size_t number = 0; number < tasks.sums.size(); ++number) {
+    milliseconds.sums[number] /= std::max<std::uint64_t>(tasks.sums[number], 1);
+  }
+  return {{"stretch_seconds", static_cast<double>(tasks.stretch()) / 1e9},
+          {"tasks", tasks.sums},
+          {"mean_ms", milliseconds.sums}};
+}
+
 }  // namespace
 
 void stage_profile::merge(const stage_profile& other) {
@@ -56,6 +67,7 @@ void stage_profile::merge(const stage_profile& other) {
     outputs[number].bytes += other.outputs[number].bytes;
   }
   due.merge(other.due);
+  due_milliseconds.merge(other.due_milliseconds);
   busy.merge(other.busy);
 }
 
@@ -72,14 +84,15 @@ json describe_profile(const stage_profile& profile, const planned_stage& stage) 
     described["outputs"][stage.outputs[number].name] = {
         {"tasks", curve_of(profile.advances, tasks)}, {"at_finish", at_finish}, {"bytes", bytes}};
   }
-  // Only if the steps were few, and all on one node. Those of batches differ by the batches' sizes.
-  if (stage.batch == 1 && profile.step_order.sums.size() == profile.steps.count &&
-      profile.step_order.shift == 0) {
-    described["each_step_ns"] = profile.step_order.sums;
+  // Only if the steps were all on one node. Those of batches differ by the batches' sizes.
+  const tally& order = profile.step_order;
+  if (const std::size_t stretches = (profile.steps.count + order.stretch() - 1) / order.stretch();
+      stage.batch == 1 && order.sums.size() >= stretches) {
+    described["step_order"] = {{"stretch_steps", order.stretch()},
+                               {"ns", std::span(order.sums).first(stretches)}};
   }
   if (profile.sleeps > 0) {
-    described["due"] = {{"stretch_seconds", static_cast<double>(profile.due.stretch()) / 1e9},
-                        {"tasks", profile.due.sums}};
+    described["due"] = describe_due(profile.due, profile.due_milliseconds);
   }
   return described;
 }

@@ -33,7 +33,7 @@ struct stage_profile {
   std::uint64_t sleeps = 0;
   /// Without helpers. A batch counts once for each task.
   latency_histogram step_times;
-  /// The same time, by the number of the step.
+  /// With helpers, by the number of the step.
   tally step_order;
   /// The inputs that it has completed, or as a source its steps.
   std::uint64_t position = 0;
@@ -43,6 +43,8 @@ struct stage_profile {
   /// Both by time: a source's tasks when they were due, and device time.
   tally due;
   tally busy;
+  /// The sum of the moments that `due` counts, which tells where in a stretch they lie.
+  tally due_milliseconds;
 
   void merge(const stage_profile& other);
 };

@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/pipeline/replica_places.hpp"
 #include "runtime/pipeline/seating.hpp"
 
@@ -82,7 +83,8 @@ std::size_t dispatcher::partitions_held(lane_id lane) const {
 }
 
 bool dispatcher::is_parked(lane_id lane) const {
-  return is_background(lane) && lanes_[lane].busy && partitions_held(lane) == 0;
+  return is_background(lane) && lanes_[lane].busy && holder(partition_of(lane)) != lane &&
+         partitions_held(lane) == 0;
 }
 
 int dispatcher::width_on(std::size_t partition, stage_id stage) const {
@@ -119,13 +121,13 @@ void dispatcher::charge(run_time now) {
     const auto shares = [&](lane_id lane) {
       return lane != holding && is_visiting(lane, partition) && !lanes_[lane].awaits_helpers;
     };
-    duration::rep sharers = 1;
+    std::size_t sharers = 1;
     for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
       sharers += shares(lane) ? 1 : 0;
     }
-    charge(*holding, partition, passed / sharers);
+    charge(*holding, partition, quotient(passed, sharers));
     for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
-      charge(lane, partition, shares(lane) ? passed / sharers : 0ns);
+      charge(lane, partition, shares(lane) ? quotient(passed, sharers) : 0ns);
     }
   }
 }
@@ -167,7 +169,7 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
     }
     grow_gang(now, orders);
     serve_loops(now, orders);
-    if (serve_claims(now, orders)) {
+    if (!groups_.empty() && serve_claims(now, orders)) {
       continue;
     }
     std::optional<choice> best;
@@ -203,6 +205,12 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
   if (is_starved(state.background, now)) {
     return std::nullopt;
   }
+  const bool may_adopt_or_help =
+      !is_gpu(partition) &&
+      (offers_ > 0 || std::ranges::any_of(std::span(partitions_).first(devices_.front().end),
+                                          [&](const partition_state& other) {
+                                            return is_parked(other.background);
+                                          }));
   std::optional<choice> best;
   for (const grant& next : state.granted) {
     if (best && next.rank != best->under->rank) {
@@ -215,6 +223,9 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
     if (background.busy && background.work.stage == next.stage) {
       state.back.borrowed = next.borrowed;
       break;
+    }
+    if (!may_adopt_or_help && !flow_.may_have_next(next.stage, state.device)) {
+      continue;
     }
     const auto option = consider(partition, next, now);
     if (option && option->in_background && background.busy) {

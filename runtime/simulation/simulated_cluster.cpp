@@ -63,8 +63,12 @@ void simulated_cluster::handle(const event_queue::event& due) {
 }
 
 void simulated_cluster::pass_on_news(simulated_node& node) {
+  const std::vector<stage_id> drained = node.flow.take_drained();
   for (auto& [peer, message] : node.flow.take_messages()) {
     network_.send(node.rank, peer, std::move(message));
+  }
+  for (const stage_id stage : drained) {
+    network_.announce_drained(node.rank, stage);
   }
   for (commit& whole : node.flow.take_commits()) {
     world_.call_at(world_.now + scaled(longest_journal_write, random_.fraction()), node.rank,
@@ -112,7 +116,7 @@ coordinator simulated_cluster::verdict() const {
     for (const auto& node : nodes_) {
       node_progress progress = node->flow.progress(world_.now);
       node->lanes.add_device_time(progress, world_.now);
-      progress.messages_received += node->rank == 0 ? network_.joined() : 0;
+      progress.messages_sent += node->rank == 0 ? network_.announcements() : 0;
       judge.receive(node->rank, node_update{std::move(progress)}, {});
     }
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/data/lineage.hpp"
+#include "runtime/pipeline/replica_places.hpp"
 
 namespace spillway {
 namespace {
@@ -26,16 +27,6 @@ std::size_t bytes_in(const flow_message& message) {
   return bytes;
 }
 
-bool tells_only_of_ends(const flow_message& message) {
-  // Naming every member makes one that is added an error here.
-  const auto& [publications, receipts, deliveries, spent_marks, gaps, credits, drained, hands,
-               rounds_played, pauses, pleas, epoch_orders, part_reports, snapshots] = message;
-  const auto are_empty = [](const auto&... lists) { return (lists.empty() && ...); };
-  return !drained.empty() &&
-         are_empty(publications, receipts, deliveries, spent_marks, gaps, credits, hands,
-                   rounds_played, pauses, pleas, epoch_orders, part_reports, snapshots);
-}
-
 }  // namespace
 
 simulated_network::simulated_network(simulated_world& world, std::uint64_t seed)
@@ -55,10 +46,10 @@ void simulated_network::cut(int one, int other, run_time until) {
   }
 }
 
-run_time simulated_network::arrival_of(int from, int to, const flow_message& message) {
+run_time simulated_network::arrival_of(int from, int to, std::size_t bytes) {
   const link_timing& link = world_.timing.link;
   run_time sent = world_.now;
-  if (const std::size_t bytes = bytes_in(message); bytes > 0) {
+  if (bytes > 0) {
     const duration transfer(
         static_cast<duration::rep>(1e9 * static_cast<double>(bytes) / link.bytes_per_second));
     for (run_time* until : {&ports_[from].sending_until, &ports_[to].receiving_until}) {
@@ -76,24 +67,24 @@ void simulated_network::post(run_time arrival, int to, letter sent) {
   world_.events.add({arrival, event_queue::kind::message, to, letters_.put(std::move(sent))});
 }
 
-// Every node tells every other of each stage's end, and only the last such notice changes anything.
-// So those that travel alone are delivered together, which saves an event for each pair of nodes.
 void simulated_network::send(int from, int to, flow_message message) {
-  const run_time arrival = arrival_of(from, to, message);
-  const bool is_kept = tells_only_of_ends(message);
-  for (const stage_id stage : message.drained) {
-    end_notices& notices = end_notices_[to * world_.planned.stages.size() + stage];
-    notices.kept += is_kept ? 1 : 0;
-    notices.last_arrival = std::max(notices.last_arrival, is_kept ? arrival : world_.now);
-    if (++notices.sent == world_.planned.nodes() - 1 && notices.kept > 0) {
-      --joined_;
-      post(notices.last_arrival, to, {from, {.drained = std::vector(notices.kept, stage)}});
+  const run_time arrival = arrival_of(from, to, bytes_in(message));
+  post(arrival, to, {from, std::move(message)});
+}
+
+// Every node tells every other of each stage's end, and only the last such notice changes anything.
+// So they are delivered together, which saves a message and an event for each pair of nodes.
+void simulated_network::announce_drained(int from, stage_id stage) {
+  for (const int to : intake_ranks(world_.planned.stages[stage])) {
+    if (to == from) {
+      continue;
     }
-  }
-  if (is_kept) {
-    ++joined_;
-  } else {
-    post(arrival, to, {from, std::move(message)});
+    end_notices& notices = end_notices_[stage * ports_.size() + to];
+    notices.last_arrival = std::max(notices.last_arrival, arrival_of(from, to, 0));
+    if (++notices.sent == world_.planned.nodes() - 1) {
+      ++announcements_;
+      post(notices.last_arrival, to, {from, {.drained = std::vector(notices.sent, stage)}});
+    }
   }
 }
 

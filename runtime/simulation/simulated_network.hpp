@@ -19,18 +19,19 @@ class simulated_network {
   simulated_network(simulated_world& world, std::uint64_t seed);
 
   void send(int from, int to, flow_message message);
+  /// Tells the stage's other nodes, after all that has been sent to them.
+  void announce_drained(int from, stage_id stage);
   /// What a message's event stands for.
   letter take(std::size_t number) { return letters_.take(number); }
   /// Messages between the two nodes wait, until this time.
   void cut(int one, int other, run_time until);
-  /// Those that were sent and will never arrive, having been joined to others.
-  [[nodiscard]] std::uint64_t joined() const { return joined_; }
+  /// The messages that it has made for that, which no node has counted as sent.
+  [[nodiscard]] std::uint64_t announcements() const { return announcements_; }
 
  private:
   /// What one node has been sent of the others' ends of one stage.
   struct end_notices {
     int sent = 0;
-    int kept = 0;
     run_time last_arrival{};
   };
   struct port {
@@ -39,7 +40,7 @@ class simulated_network {
   };
 
   run_time& last_arrival(int from, int to);
-  run_time arrival_of(int from, int to, const flow_message& message);
+  run_time arrival_of(int from, int to, std::size_t bytes);
   void post(run_time arrival, int to, letter sent);
 
   simulated_world& world_;
@@ -48,9 +49,9 @@ class simulated_network {
   std::vector<port> ports_;
   /// By sender, and then by receiver.
   std::vector<run_time> last_arrivals_;
-  /// By receiver, and then by stage.
+  /// By stage, and then by receiver.
   std::vector<end_notices> end_notices_;
-  std::uint64_t joined_ = 0;
+  std::uint64_t announcements_ = 0;
 };
 
 }  // namespace spillway

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <numeric>
 #include <spillway/error.hpp>
 #include <spillway/task.hpp>
 
@@ -17,6 +16,7 @@ namespace {
 
 constexpr std::uintmax_t most_report_bytes = 256 << 20;
 constexpr int deepest_report = 32;
+constexpr std::size_t most_profiled_times = 1000;
 constexpr double most_profiled_count = 1e12;
 constexpr double most_profiled_seconds = 1e9;
 constexpr double most_profiled_bytes = 1 << 30;
@@ -52,30 +52,50 @@ stage_behaviour::output read_output(const json& described, double finishes) {
   return read;
 }
 
-std::vector<double> over_their_mean(std::vector<double> times) {
-  const double sum = std::accumulate(times.begin(), times.end(), 0.0);
-  for (double& time : times) {
-    time = sum > 0 ? time * static_cast<double>(times.size()) / sum : 1;
+std::vector<double> amounts_in(const json& list, std::size_t most_amounts, double most) {
+  if (list.size() > most_amounts) {
+    throw std::out_of_range(fmt::format("a list has more than {} entries", most_amounts));
   }
-  return times;
+  std::vector<double> amounts;
+  for (const json& each : list) {
+    amounts.push_back(amount_in(each, most));
+  }
+  return amounts;
 }
 
-std::vector<double> read_step_times(const json& profile, double steps) {
-  std::vector<double> times;
-  if (profile.contains("each_step_ns")) {
-    for (const json& time : profile.at("each_step_ns")) {
-      times.push_back(amount_in(time, 1e9 * most_profiled_seconds));
-    }
-    return times;
+step_deck read_step_times(const json& profile, std::size_t steps) {
+  const std::vector<double> percentiles =
+      amounts_in(profile.at("step_ms"), most_profiled_times, most_profiled_count);
+  if (!profile.contains("step_order")) {
+    return {percentiles, steps, {}, 0};
   }
-  // As many as it took steps, where those were few, so that their sum comes out the same.
-  const json& percentiles = profile.at("step_ms");
-  times.resize(std::min(percentiles.size(), static_cast<std::size_t>(steps)));
-  for (std::size_t number = 0; number < times.size(); ++number) {
-    times[number] =
-        amount_in(percentiles.at((2 * number + 1) * percentiles.size() / (2 * times.size())));
+  const json& order = profile.at("step_order");
+  const auto stretch = static_cast<std::size_t>(amount_in(order.at("stretch_steps")));
+  const std::vector<double> times =
+      amounts_in(order.at("ns"), most_profiled_times, 1e9 * most_profiled_seconds);
+  if (stretch == 0 || times.size() != (steps + stretch - 1) / stretch) {
+    throw std::out_of_range(fmt::format("its step_order is not of {} steps", steps));
   }
-  return times;
+  return {percentiles, steps, times, stretch};
+}
+
+/// Each lies around its tasks' mean, and is as long as its stretch then allows.
+std::vector<stage_behaviour::burst> read_bursts(const json& due) {
+  const std::vector<double> tasks =
+      amounts_in(due.at("tasks"), most_profiled_times, most_profiled_count);
+  const double stretch = amount_in(due.at("stretch_seconds"),
+                                   most_profiled_seconds / static_cast<double>(tasks.size() + 1));
+  std::vector<stage_behaviour::burst> bursts;
+  for (std::size_t number = 0; number < tasks.size(); ++number) {
+    const double begins = stretch * static_cast<double>(number);
+    const double mean =
+        std::clamp(amount_in(due.at("mean_ms").at(number)) / 1000 - begins, 0.0, stretch);
+    const double reach = std::min(mean, stretch - mean);
+    constexpr std::chrono::seconds second(1);
+    bursts.push_back(
+        {tasks[number], scaled(second, begins + mean - reach), scaled(second, 2 * reach)});
+  }
+  return bursts;
 }
 
 stage_behaviour read_behaviour(const json& profile) {
@@ -91,8 +111,7 @@ stage_behaviour read_behaviour(const json& profile) {
   read.steps = steps / std::max(positions, 1.0);
   read.cost = {.per_task = mean_of(profile.at("steps"), positions),
                .start = mean_of(profile.at("starts"), amount_in(profile.at("starts").at("count")))};
-  read.factors = over_their_mean(read_step_times(profile, steps));
-  read.factors_are_in_order = profile.contains("each_step_ns");
+  read.factors = read_step_times(profile, static_cast<std::size_t>(steps));
   read.finish = mean_of(profile.at("finishes"), finishes);
   const double seconds =
       to_seconds(mean_of(profile.at("steps"), 1) + mean_of(profile.at("finishes"), 1));
@@ -103,13 +122,7 @@ stage_behaviour read_behaviour(const json& profile) {
         std::max(amount_in(profile.at("held_seconds"), most_profiled_seconds) / seconds - 1, 0.0);
   }
   if (profile.contains("due")) {
-    for (const json& tasks : profile.at("due").at("tasks")) {
-      read.due.push_back(amount_in(tasks));
-    }
-    read.due_stretch =
-        scaled(std::chrono::seconds(1),
-               amount_in(profile.at("due").at("stretch_seconds"),
-                         most_profiled_seconds / static_cast<double>(read.due.size() + 1)));
+    read.due = read_bursts(profile.at("due"));
   }
   return read;
 }

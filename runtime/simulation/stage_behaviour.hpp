@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/pipeline/stated_cost.hpp"
+#include "runtime/simulation/step_deck.hpp"
 
 namespace spillway {
 
@@ -23,15 +24,20 @@ struct stage_behaviour {
     [[nodiscard]] std::size_t emitted_by(std::size_t position) const;
   };
 
+  /// Tasks that are due at even intervals.
+  struct burst {
+    double tasks = 0;
+    run_time from{};
+    duration length{};
+  };
+
   /// The position that it reached.
   std::size_t positions = 1;
   /// For each of those.
   double steps = 1;
   stated_cost cost = {};
-  /// Each step's time is multiplied by one of these, whose mean is 1. Empty if they are alike.
-  std::vector<double> factors = {};
-  /// Those are the profile's own steps, one by one.
-  bool factors_are_in_order = false;
+  /// Each step's time is multiplied by one of these.
+  step_deck factors = {};
   /// The part of its time that other cores can help with.
   double parallel_part = 0;
   /// For each second of that time, how long it holds its lane without computing: to wake, to wait
@@ -39,9 +45,8 @@ struct stage_behaviour {
   double lingering = 0;
   duration finish{};
   std::map<std::string, output> outputs = {};
-  /// For a source that sleeps: how many of its tasks are due in each stretch of time.
-  std::vector<double> due = {};
-  duration due_stretch{};
+  /// For a source that sleeps, in order of time.
+  std::vector<burst> due = {};
 };
 
 /// The stages of a run, as its report's profiles describe them.

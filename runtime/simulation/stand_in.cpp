@@ -34,7 +34,8 @@ class role {
   /// Takes the time of one step, for so many positions.
   void take_step(double positions, context& ctx) {
     const stated_cost& cost = behaviour.cost;
-    spend(scaled(cost.mean, draw()) + scaled(cost.per_task, positions * deal_factor()), ctx);
+    const double factor = behaviour.factors.deal(random_);
+    spend(scaled(cost.mean, draw()) + scaled(cost.per_task, positions * factor), ctx);
   }
 
   void spend(duration time, context& ctx) const {
@@ -85,22 +86,9 @@ class role {
     }
   }
 
-  /// Dealt like cards, so that a run's total is the profile's whatever the seed.
-  double deal_factor() {
-    std::vector<double>& factors = behaviour.factors;
-    if (factors.empty()) {
-      return 1;
-    }
-    if (dealt_ % factors.size() == 0 && !behaviour.factors_are_in_order) {
-      random_.shuffle(factors);
-    }
-    return factors[dealt_++ % factors.size()];
-  }
-
   std::vector<std::string> keys_;
   std::map<std::string, tensor> payloads_;
   seeded_random random_;
-  std::size_t dealt_ = 0;
 };
 
 class stand_in final : public detail::any_stage {
@@ -200,18 +188,15 @@ class stand_in final : public detail::any_stage {
     return total;
   }
 
-  /// The tasks of one stretch are evenly spaced.
   [[nodiscard]] run_time due_time(std::size_t index) const {
     auto left = static_cast<double>(index);
-    double stretches = 0;
-    for (const double tasks : as_.due) {
+    for (const auto& [tasks, from, length] : as_.due) {
       if (left < tasks) {
-        return scaled(as_.due_stretch, stretches + (left + 0.5) / tasks);
+        return from + scaled(length, (left + 0.5) / tasks);
       }
       left -= tasks;
-      ++stretches;
     }
-    return scaled(as_.due_stretch, stretches);
+    return as_.due.back().from + as_.due.back().length;
   }
 
   std::shared_ptr<role> role_;
@@ -290,7 +275,7 @@ std::shared_ptr<role> role_for(const planned_stage& stage, const plan& planned,
   stage_behaviour behaviour = profiled != nullptr ? *profiled : one_for_each_input(stage);
   if (stage.cost) {
     behaviour.cost = *stage.cost;
-    behaviour.factors.clear();
+    behaviour.factors = {};
     behaviour.lingering = 0;
   }
   std::vector<std::string> keys;

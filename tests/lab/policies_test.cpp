@@ -114,8 +114,10 @@ many = { uses = "arrivals", with = { count = 40, rate = 20 } }
 short = { uses = "burn", from = "many", with = { ms = 10 } })";
   // This profile makes every task a generator: of 100 steps of 5 ms, or of 10 of 1 ms.
   json profile = simulate(mixed);
-  profile["stages"]["long"]["profile"]["steps"]["count"] = 400;
-  profile["stages"]["short"]["profile"]["steps"]["count"] = 400;
+  for (const char* stage : {"long", "short"}) {
+    profile["stages"][stage]["profile"]["steps"]["count"] = 400;
+    profile["stages"][stage]["profile"].erase("step_order");
+  }
   folder.write("profile.json", profile.dump());
   const auto p50_under = [&](const std::string& policy) {
     return figure(simulate(mixed, {"--cores", "1", "--profile=profile.json", "--policy", policy}),

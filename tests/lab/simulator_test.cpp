@@ -1,3 +1,4 @@
+#include "runtime/simulation/stage_behaviour.hpp"
 #include "tests/lab/lab_fixture.hpp"
 
 namespace spillway::test {
@@ -65,9 +66,44 @@ TEST_F(simulator, a_profile_of_few_steps_repeats_them_in_their_order) {
   const std::string file = folder.write("first.json", first.dump());
   const json again = simulate(one_stage("count = 20, rate = 1", "share = 1"), {"--profile", file});
   for (int step = 0; step < 20; ++step) {
-    const std::string time = fmt::format("/stages/work/profile/each_step_ns/{}", step);
+    const std::string time = fmt::format("/stages/work/profile/step_order/ns/{}", step);
     EXPECT_NEAR(figure(again, time), figure(first, time), 1e5) << step;
   }
+}
+
+TEST_F(simulator, a_profile_of_many_steps_keeps_their_slow_stretches_and_their_distribution) {
+  const std::string uneven = "cost = { mean = '10ms', distribution = 'exponential' }";
+  const json first = simulate(one_stage("count = 1000, rate = 1", uneven));
+  const std::string file = folder.write("first.json", first.dump());
+  const json again =
+      simulate(one_stage("count = 1000, rate = 1", "share = 1"), {"--profile", file});
+  ASSERT_EQ(figure(first, "/stages/work/profile/step_order/stretch_steps"), 8);
+  for (int stretch = 0; stretch < 125; ++stretch) {
+    const std::string time = fmt::format("/stages/work/profile/step_order/ns/{}", stretch);
+    EXPECT_NEAR(figure(again, time), figure(first, time), 1e6) << stretch;
+  }
+  for (const char* quantile : {"/stages/work/latency_ms/p50", "/stages/work/latency_ms/p99"}) {
+    EXPECT_NEAR(figure(again, quantile) / figure(first, quantile), 1, 0.1) << quantile;
+  }
+}
+
+TEST_F(simulator, a_profile_has_the_moments_of_a_sources_sparse_tasks) {
+  simulate(one_stage("count = 10, rate = 0.3", "with = { ms = 1 }"));
+  std::vector<stage_behaviour::burst> bursts = read_profile(out).stages.at("source").due;
+  std::erase_if(bursts, [](const auto& each) { return each.tasks == 0; });
+  ASSERT_EQ(bursts.size(), 10U);
+  for (std::size_t number = 0; number < bursts.size(); ++number) {
+    EXPECT_NEAR(to_seconds(bursts[number].from + bursts[number].length / 2), number / 0.3, 0.002);
+  }
+}
+
+TEST_F(simulator, a_profile_with_a_wrong_order_of_steps_is_refused) {
+  const std::string pipeline = one_stage("count = 100", "with = { ms = 6 }");
+  json profile = simulate(pipeline);
+  profile["stages"]["work"]["profile"]["step_order"]["stretch_steps"] = 2;
+  EXPECT_THAT(call({"sim", folder.write("p.toml", pipeline), "--profile",
+                    folder.write("wrong.json", profile.dump())}),
+              ends_with_error(2, HasSubstr("step_order is not of 100 steps")));
 }
 
 TEST_F(simulator, a_profiled_step_holds_its_core_for_as_long_as_it_did_without_being_busier) {

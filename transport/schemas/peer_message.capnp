@@ -275,6 +275,7 @@ struct StageProfile {
   due @8 :Tally;
   busy @9 :Tally;
   stepOrder @10 :Tally;
+  dueMilliseconds @11 :Tally;
 }
 
 struct StageProgress {
