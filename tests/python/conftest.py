@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,8 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("SPILLWAY_BUILD", CHECKOUT / "build/release"))
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+WORDS = "the a cat dog bird sees hears follows <b> and then . Question Answer :".split()
 
 
 def eventually(condition, seconds=60):
@@ -120,3 +123,39 @@ def stages_go_by_value(request):
     cloudpickle.register_pickle_by_value(request.module)
     yield
     cloudpickle.unregister_pickle_by_value(request.module)
+
+
+@pytest.fixture
+def gpu(project):
+    """Shows the project's runs a GPU, which other tests never see."""
+    project.environment["CUDA_VISIBLE_DEVICES"] = VISIBLE_GPUS.partition(",")[0]
+    devices = project.finish(project.spawn([*project.command, "devices"]))
+    if "gpu 0" not in devices:
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def tiny_model(tmp_path):
+    import tokenizers
+    import torch
+    import transformers
+
+    vocabulary = {word: number for number, word in enumerate(["<end>", "?", *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    folder = tmp_path / "model"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"n_embd": 64, "n_layer": 3, "n_head": 2, "vocab_size": len(vocabulary)}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    return folder
+
+
+def paragraphs(count):
+    draw = random.Random(0).choice
+    return [
+        " ".join(f"the {draw(WORDS[2:5])} {draw(WORDS[5:8])} a <b> and then" for _ in range(8))
+        for _ in range(count)
+    ]

@@ -1,46 +1,19 @@
 """examples/llm, with a tiny model that is made here."""
 
 import json
-import random
 import sys
 
 import pytest
-from conftest import CHECKOUT, eventually
+from conftest import CHECKOUT, eventually, paragraphs
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 EXAMPLE = CHECKOUT / "examples/llm"
-WORDS = "the a cat dog bird sees hears follows <b> and then . Question Answer :".split()
 
 
 @pytest.fixture(autouse=True)
 def example_modules(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
-
-
-@pytest.fixture
-def tiny_model(tmp_path):
-    import tokenizers
-
-    vocabulary = {word: number for number, word in enumerate(["<end>", "?", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    folder = tmp_path / "model"
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"n_embd": 64, "n_layer": 3, "n_head": 2, "vocab_size": len(vocabulary)}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-    return folder
-
-
-def paragraphs(count):
-    draw = random.Random(0).choice
-    return [
-        " ".join(f"the {draw(WORDS[2:5])} {draw(WORDS[5:8])} a <b> and then" for _ in range(8))
-        for _ in range(count)
-    ]
 
 
 def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
