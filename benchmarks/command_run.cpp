@@ -72,7 +72,7 @@ measured_command::measured_command(const words& line, const std::vector<int>& co
 const test::command_result& measured_command::result() {
   if (!result_) {
     const double before = cpu_seconds_of_children();
-    result_ = command_.wait();
+    result_ = command_.wait(std::chrono::minutes(10));  // The demo takes several under `silo`.
     seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - began_).count();
     cpu_seconds_ = cpu_seconds_of_children() - before;
   }

@@ -103,7 +103,7 @@ void add_simulator_benchmarks(std::vector<benchmark>& all) {
     return beside_live_runs(test::source_dir() / "examples/upscale/pipeline.toml", "train",
                             "render", true);
   };
-  all.push_back({.name = "sim-demo", .measure = demo, .is_repeated = false});
+  all.push_back({"sim-demo", demo});
 #endif
 }
 

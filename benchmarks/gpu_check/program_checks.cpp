@@ -102,7 +102,7 @@ void pytorch_partition(findings& found) {
   }
   found.expect(status == 0, fmt::format("the script exited with {}", status));
   expect_speed_to_follow_sms(found, read_json(file).get<std::map<int, double>>());
-  found.note("Spillway has no Python stages yet, so the script made the green contexts itself");
+  found.note("the script made the green contexts itself, and is no stage of a pipeline");
 }
 
 }  // namespace
