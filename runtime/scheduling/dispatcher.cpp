@@ -197,6 +197,13 @@ int dispatcher::preference(const choice& option, std::optional<lane_id> awake) c
          (needs_no_waking ? 1 : 0);
 }
 
+bool dispatcher::may_adopt_or_help(std::size_t partition) const {
+  const auto has_parked = [&](const partition_state& core) { return is_parked(core.background); };
+  return !is_gpu(partition) &&
+         (offers_ > 0 ||
+          std::ranges::any_of(std::span(partitions_).first(devices_.front().end), has_parked));
+}
+
 // A step in the background has its place in the lease like any other work: on reaching it, the
 // foreground holds back. That is what lets a parked step end in bounded time.
 std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_time now) {
@@ -205,12 +212,7 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
   if (is_starved(state.background, now)) {
     return std::nullopt;
   }
-  const bool may_adopt_or_help =
-      !is_gpu(partition) &&
-      (offers_ > 0 || std::ranges::any_of(std::span(partitions_).first(devices_.front().end),
-                                          [&](const partition_state& other) {
-                                            return is_parked(other.background);
-                                          }));
+  const bool may_join = may_adopt_or_help(partition);
   std::optional<choice> best;
   for (const grant& next : state.granted) {
     if (best && next.rank != best->under->rank) {
@@ -224,7 +226,7 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
       state.back.borrowed = next.borrowed;
       break;
     }
-    if (!may_adopt_or_help && !flow_.may_have_next(next.stage, state.device)) {
+    if (!may_join && !flow_.may_have_next(next.stage, state.device)) {
       continue;
     }
     const auto option = consider(partition, next, now);

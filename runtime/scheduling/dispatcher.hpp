@@ -222,6 +222,8 @@ class dispatcher {
   [[nodiscard]] bool has_room_to_borrow(std::size_t partition, int width, run_time now) const;
   [[nodiscard]] bool is_starved(lane_id lane, run_time now) const;
   [[nodiscard]] bool wants_help(lane_id lane) const;
+  /// If false, the partition can only begin a step of its own.
+  [[nodiscard]] bool may_adopt_or_help(std::size_t partition) const;
   [[nodiscard]] std::optional<choice> choose(std::size_t partition, run_time now);
   [[nodiscard]] std::optional<choice> consider(std::size_t partition, const grant& under,
                                                run_time now) const;
