@@ -126,8 +126,8 @@ bool node_flow::may_join_stint(const stage_flow& stage, const stint& work, std::
 
 void node_flow::take_inputs(stage_id id, stint& work) {
   stage_flow& stage = stages_[id];
-  const duration cost = quotient(stage.instances[work.device].task_cost(),
-                                 stage.planned.steps_in_runs ? stints_in_run : 1);
+  const duration cost =
+      stage.instances[work.device].task_cost() / (stage.planned.steps_in_runs ? stints_in_run : 1);
   const std::size_t cheap = std::min(per_stint(cost), work.room_tasks);
   const std::size_t wanted = inputs_wanted(stage.planned, work, cheap, stage.first_ready());
   work.batch = stage.planned.gather ? wanted : work.batch;

@@ -52,9 +52,9 @@ stage_behaviour::output read_output(const json& described, double finishes) {
   return read;
 }
 
-std::vector<double> amounts_in(const json& list, std::size_t most_amounts, double most) {
-  if (list.size() > most_amounts) {
-    throw std::out_of_range(fmt::format("a list has more than {} entries", most_amounts));
+std::vector<double> amounts_in(const json& list, double most = most_profiled_count) {
+  if (list.size() > most_profiled_times) {
+    throw std::out_of_range(fmt::format("a list has more than {} entries", most_profiled_times));
   }
   std::vector<double> amounts;
   for (const json& each : list) {
@@ -64,15 +64,13 @@ std::vector<double> amounts_in(const json& list, std::size_t most_amounts, doubl
 }
 
 step_deck read_step_times(const json& profile, std::size_t steps) {
-  const std::vector<double> percentiles =
-      amounts_in(profile.at("step_ms"), most_profiled_times, most_profiled_count);
+  const std::vector<double> percentiles = amounts_in(profile.at("step_ms"));
   if (!profile.contains("step_order")) {
     return {percentiles, steps, {}, 0};
   }
   const json& order = profile.at("step_order");
   const auto stretch = static_cast<std::size_t>(amount_in(order.at("stretch_steps")));
-  const std::vector<double> times =
-      amounts_in(order.at("ns"), most_profiled_times, 1e9 * most_profiled_seconds);
+  const std::vector<double> times = amounts_in(order.at("ns"), 1e9 * most_profiled_seconds);
   if (stretch == 0 || times.size() != (steps + stretch - 1) / stretch) {
     throw std::out_of_range(fmt::format("its step_order is not of {} steps", steps));
   }
@@ -81,8 +79,7 @@ step_deck read_step_times(const json& profile, std::size_t steps) {
 
 /// Each lies around its tasks' mean, and is as long as its stretch then allows.
 std::vector<stage_behaviour::burst> read_bursts(const json& due) {
-  const std::vector<double> tasks =
-      amounts_in(due.at("tasks"), most_profiled_times, most_profiled_count);
+  const std::vector<double> tasks = amounts_in(due.at("tasks"));
   const double stretch = amount_in(due.at("stretch_seconds"),
                                    most_profiled_seconds / static_cast<double>(tasks.size() + 1));
   std::vector<stage_behaviour::burst> bursts;

@@ -89,6 +89,14 @@ class Project:
         status = subprocess.run([*self.command, "status", self.out, "--json"], capture_output=True)
         return json.loads(status.stdout)["committed"].get(source, 0) if status.stdout else 0
 
+    def kill_once_committed(self, process, more_than, source="source"):
+        """Returns once all of the run's processes have gone."""
+        with process:
+            eventually(lambda: self.committed(source) > more_than or process.poll())
+            assert process.poll() is None, process.stdout.read()
+            process.kill()
+        eventually(lambda: not self.processes())
+
     def processes(self):
         found = []
         for environment in Path("/proc").glob("[0-9]*/environ"):

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from conftest import CHECKOUT, eventually, paragraphs
+from conftest import CHECKOUT, paragraphs
 
 
 def test_steps_run_on_their_streams_and_tensors_pass_between_them(project, gpu):
@@ -102,11 +102,7 @@ TRAINER = """
 @pytest.mark.parametrize(("keys", "group"), [("", False), ("replicas = 1", "nccl")])
 def test_training_resumes_and_matches_the_host(project, gpu, keys, group):
     project.write(TRAINER, f"Train {keys}", source="count = 400, rate = 100")
-    with project.start() as first:
-        eventually(lambda: project.committed() > 20 or first.poll())
-        assert first.poll() is None, first.stdout.read()
-        first.kill()
-    eventually(lambda: not project.processes())
+    project.kill_once_committed(project.start(), 20)
     project.run("--resume")
 
     namespace = {}

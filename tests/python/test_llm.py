@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from conftest import CHECKOUT, eventually, paragraphs
+from conftest import CHECKOUT, paragraphs
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -20,11 +20,7 @@ def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
     (project.folder / "<i>.txt").write_text("\n\n".join(paragraphs(100)))
     words = [sys.executable, EXAMPLE / "cascade.py", "--model", tiny_model, "--int8"]
     words += ["--text", project.folder, "--steps=120", "--out", project.out]
-    with project.spawn(words) as first:
-        eventually(lambda: project.committed("text") > 0 or first.poll())
-        assert first.poll() is None, first.stdout.read()
-        first.kill()
-    eventually(lambda: not project.processes())
+    project.kill_once_committed(project.spawn(words), 0, "text")
     project.finish(project.spawn([*words, "--resume"]))
 
     assert 0 < project.report()["stages"]["train"]["completed"] < 120

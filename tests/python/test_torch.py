@@ -102,11 +102,7 @@ def trained_alone(project, count):
 def test_fsdp_on_two_nodes_resumes_and_matches_one_process(project):
     keys = "replicas = 2, batch = 2, with.how = 'fsdp'"
     project.write(TRAINER, f"Train {keys}", source="count = 400, rate = 100")
-    with project.start("--nodes=2") as first:
-        eventually(lambda: project.committed() > 20 or first.poll())
-        assert first.poll() is None, first.stdout.read()
-        first.kill()
-    eventually(lambda: not project.processes())
+    project.kill_once_committed(project.start("--nodes=2"), 20)
     project.run("--nodes=2", "--resume")
     assert 0 < project.report()["stages"]["Train"]["completed"] < 400
     assert {row["node"] for row in project.rows()} == {0, 1}
