@@ -9,8 +9,11 @@ namespace spillway {
 /// `whole / parts`, for the path of every step. Many processors take up to 90 cycles to divide 64
 /// bits, which this seldom has to.
 inline std::uint64_t quotient(std::uint64_t whole, std::uint64_t parts) {
-  if (parts == 1 || whole < parts) {
-    return parts == 1 ? whole : 0;
+  if (parts == 1) {
+    return whole;
+  }
+  if (whole < parts) {
+    return 0;
   }
   return whole >> 32 == 0 ? static_cast<std::uint32_t>(whole) / static_cast<std::uint32_t>(parts)
                           : whole / parts;

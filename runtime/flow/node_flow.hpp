@@ -67,6 +67,8 @@ class node_flow {
   bool exchange(run_time now);
   /// Makes the next `exchange` look at every stage, since time alone can make a move worthwhile.
   void review();
+  /// If false, there are no messages or commits to take.
+  [[nodiscard]] bool has_news() const { return links_.has_messages() || !commits_.empty(); }
   std::map<int, flow_message> take_messages();
   /// As `peer_links` has it.
   std::vector<stage_id> take_drained() { return links_.take_drained(); }
@@ -148,7 +150,7 @@ class node_flow {
   // node_flow_intake.cpp: from a task's arrival to where a step can take it.
   [[nodiscard]] queue_size limit_for(stage_id id) const;
   [[nodiscard]] bool is_stretching(const stage_flow& stage) const;
-  void arrive(stage_id id, task_queue::entry arrived);
+  void arrive(stage_id id, task_queue::entry&& arrived);
   void admit(stage_id id);
   void pass_on_sorted(stage_id id);
   void pass_on_gathered(stage_id id, parcel sorted);

@@ -63,7 +63,7 @@ void node_flow::credit(stage_id id, const task_queue::entry& taken) {
   }
 }
 
-void node_flow::arrive(stage_id id, task_queue::entry arrived) {
+void node_flow::arrive(stage_id id, task_queue::entry&& arrived) {
   stage_flow& stage = stages_[id];
   const planned_stage& planned = stage.planned;
   const bool is_early = stage.checkpointed && stage.hosted && arrived.content.epoch > stage.epoch;
@@ -97,9 +97,9 @@ void node_flow::arrive(stage_id id, task_queue::entry arrived) {
 }
 
 parcel node_flow::pop(stage_id id) {
-  task_queue::entry taken = stages_[id].queue.pop();
-  credit(id, taken);
-  return std::move(taken.content);
+  task_queue& queue = stages_[id].queue;
+  credit(id, queue.first_entry());
+  return queue.pop();
 }
 
 parcel node_flow::take_ready(stage_id id) {

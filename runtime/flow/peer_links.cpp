@@ -126,7 +126,11 @@ void peer_links::deliver(stage_id stage, int peer, parcel sent) {
 
 bool peer_links::forward(stage_id stage, int peer, task_line& tasks, const task_queue& queue) {
   const std::size_t before = tasks.size().tasks;
-  while (!tasks.is_empty() && has_room(stage, peer, window_for(stage, queue, {}))) {
+  if (before == 0) {
+    return false;
+  }
+  const window allowed = window_for(stage, queue, {});
+  while (!tasks.is_empty() && has_room(stage, peer, allowed)) {
     deliver(stage, peer, tasks.pop());
   }
   return tasks.size().tasks < before;

@@ -59,6 +59,7 @@ class peer_links {
   /// The message that is being put together for the peer.
   flow_message& to(int peer) { return outgoing_[peer]; }
 
+  [[nodiscard]] bool has_messages() const { return !outgoing_.empty() || !drained_.empty(); }
   /// What has accumulated for each peer since the last call.
   std::map<int, flow_message> take_messages();
 

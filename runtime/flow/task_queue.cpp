@@ -13,7 +13,7 @@ void task_queue::set_limit(queue_size limit, queue_size passed_on) {
   admit();
 }
 
-void task_queue::push(entry added) {
+void task_queue::push(entry&& added) {
   movable_ += added.from == made_here ? 1 : 0;
   if (held() == 0 && fits(added.content)) {
     ++admitted_.tasks;
@@ -24,12 +24,12 @@ void task_queue::push(entry added) {
   entries_.push_back(std::move(added));
 }
 
-task_queue::entry task_queue::pop() {
-  entry taken = std::move(entries_.front());
+parcel task_queue::pop() {
+  movable_ -= entries_.front().from == made_here ? 1 : 0;
+  parcel taken = std::move(entries_.front().content);
   entries_.pop_front();
-  movable_ -= taken.from == made_here ? 1 : 0;
   --admitted_.tasks;
-  admitted_.bytes -= taken.content.bytes;
+  admitted_.bytes -= taken.bytes;
   return taken;
 }
 
@@ -100,6 +100,7 @@ void task_queue::admit() {
 }
 
 void task_queue::count_held(const entry& held, int change) {
+  held_ += change;
   if (held.from != made_here) {
     return;
   }

@@ -41,8 +41,8 @@ class task_queue {
   /// Also admits whatever now fits, which `pop` and `release` leave undone. `passed_on` has been
   /// popped, but still counts toward the limit.
   void set_limit(queue_size limit, queue_size passed_on = {});
-  void push(entry added);
-  entry pop();
+  void push(entry&& added);
+  parcel pop();
   /// The oldest that is free to go to another node. There must be one.
   parcel pop_movable();
 
@@ -62,11 +62,12 @@ class task_queue {
   [[nodiscard]] bool is_full() const { return taken_up().reaches(limit_) || held() > 0; }
   /// Nothing is waiting or held, or could be put back.
   [[nodiscard]] bool is_exhausted() const { return entries_.empty() && reserved_.tasks == 0; }
-  [[nodiscard]] const parcel& front() const { return entries_.front().content; }
+  [[nodiscard]] const entry& first_entry() const { return entries_.front(); }
+  [[nodiscard]] const parcel& front() const { return first_entry().content; }
   [[nodiscard]] const parcel& operator[](std::size_t position) const {
     return entries_[position].content;
   }
-  [[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
+  [[nodiscard]] std::size_t held() const { return held_; }
   [[nodiscard]] bool holds_output_of(stage_id producer) const;
   /// Whether any task, held ones included, is from this position at its source or an earlier one.
   [[nodiscard]] bool has_index_up_to(std::uint64_t index) const;
@@ -85,6 +86,7 @@ class task_queue {
   queue_size admitted_;
   queue_size reserved_;
   queue_size passed_on_;
+  std::size_t held_ = 0;
   std::size_t movable_ = 0;
   std::vector<std::pair<stage_id, std::size_t>> held_by_producer_;
 };

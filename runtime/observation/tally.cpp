@@ -5,14 +5,11 @@
 
 namespace spillway {
 
-void tally::add(std::uint64_t position, std::uint64_t amount) {
-  if (position >> shift >= sums.size()) {
-    while (position >> shift >= most_stretches) {
-      widen_to(shift + 1);
-    }
-    sums.resize((position >> shift) + 1);
+void tally::reach(std::uint64_t position) {
+  while (position >> shift >= most_stretches) {
+    widen_to(shift + 1);
   }
-  sums[position >> shift] += amount;
+  sums.resize((position >> shift) + 1);
 }
 
 void tally::spread(std::uint64_t from, std::uint64_t to, std::uint64_t amount) {

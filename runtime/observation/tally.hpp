@@ -16,11 +16,19 @@ struct tally {
   std::vector<std::uint64_t> sums = {};
 
   [[nodiscard]] std::uint64_t stretch() const { return std::uint64_t{1} << shift; }
-  void add(std::uint64_t position, std::uint64_t amount);
+  void add(std::uint64_t position, std::uint64_t amount) {
+    if (position >> shift >= sums.size()) [[unlikely]] {
+      reach(position);
+    }
+    sums[position >> shift] += amount;
+  }
   /// Divides the amount evenly between two positions.
   void spread(std::uint64_t from, std::uint64_t to, std::uint64_t amount);
   void merge(tally other);
   void widen_to(std::uint64_t wanted_shift);
+
+ private:
+  void reach(std::uint64_t position);
 };
 
 }  // namespace spillway

@@ -114,20 +114,10 @@ void dispatcher::charge(run_time now) {
   const duration passed = now - std::exchange(charged_until_, now);
   for (std::size_t partition = 0; passed > 0ns && partition < partitions_.size(); ++partition) {
     const auto holding = holder(partition);
-    if (!holding) {
-      continue;
-    }
-    // A replica that has rejoined may be sharing the core.
-    const auto shares = [&](lane_id lane) {
-      return lane != holding && is_visiting(lane, partition) && !lanes_[lane].awaits_helpers;
-    };
-    std::size_t sharers = 1;
-    for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
-      sharers += shares(lane) ? 1 : 0;
-    }
-    charge(*holding, partition, quotient(passed, sharers));
-    for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
-      charge(lane, partition, shares(lane) ? quotient(passed, sharers) : 0ns);
+    if (holding && has_replicas_) {
+      charge_sharers(*holding, partition, passed);
+    } else if (holding) {
+      charge(*holding, partition, passed);
     }
   }
 }
@@ -160,15 +150,19 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
   for (bool again = true; again;) {
     const std::size_t before = orders.size();
     for (lane_id lane = 2 * partitions_.size(); lane < first_replica_lane_; ++lane) {
-      const stage_id stage = *waiting_stage(lane);
+      const stage_id stage = waiting_stages_[lane - 2 * partitions_.size()];
       if (const auto call =
               lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
         flow_.begin(stage, *call, now, lanes_[lane].work);
         begin(lane, now, orders);
       }
     }
-    grow_gang(now, orders);
-    serve_loops(now, orders);
+    if (gathering_) {
+      grow_gang(now, orders);
+    }
+    if (offers_ > 0) {
+      serve_loops(now, orders);
+    }
     if (!groups_.empty() && serve_claims(now, orders)) {
       continue;
     }
@@ -198,7 +192,9 @@ int dispatcher::preference(const choice& option, std::optional<lane_id> awake) c
 }
 
 bool dispatcher::may_adopt_or_help(std::size_t partition) const {
-  const auto has_parked = [&](const partition_state& core) { return is_parked(core.background); };
+  const auto has_parked = [&](const partition_state& core) {
+    return lanes_[core.background].busy && is_parked(core.background);
+  };
   return !is_gpu(partition) &&
          (offers_ > 0 ||
           std::ranges::any_of(std::span(partitions_).first(devices_.front().end), has_parked));
@@ -218,18 +214,17 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
     if (best && next.rank != best->under->rank) {
       break;
     }
-    if (state.owned[next.stage] >= next.owned_limit ||
+    const bool is_behind = background.busy && background.work.stage == next.stage;
+    if (!(is_behind || may_join || flow_.may_have_next(next.stage, state.device)) ||
+        state.owned[next.stage] >= next.owned_limit ||
         devices_[state.device].groups[next.stage] != nullptr) {
       continue;
     }
-    if (background.busy && background.work.stage == next.stage) {
+    if (is_behind) {
       state.back.borrowed = next.borrowed;
       break;
     }
-    if (!may_join && !flow_.may_have_next(next.stage, state.device)) {
-      continue;
-    }
-    const auto option = consider(partition, next, now);
+    const auto option = consider(partition, next, may_join, now);
     if (option && option->in_background && background.busy) {
       if (next.borrowed) {
         continue;
@@ -249,14 +244,14 @@ std::optional<dispatcher::choice> dispatcher::choose(std::size_t partition, run_
 }
 
 std::optional<dispatcher::choice> dispatcher::consider(std::size_t partition, const grant& under,
-                                                       run_time now) const {
+                                                       bool may_join, run_time now) const {
   // A step that is in the background already is left to end. Only an owner loses patience with it,
   // and then adopts in exchange, or starts in the foreground, where it cannot give way.
   const lane_state& background = lanes_[partitions_[partition].background];
   const bool by_background =
       !background.busy || under.borrowed || now - background.assigned_at < background_patience;
   for (const partition_state& other :
-       std::span(partitions_).first(is_gpu(partition) ? 0 : devices_.front().end)) {
+       std::span(partitions_).first(may_join ? devices_.front().end : 0)) {
     const lane_state& parked = lanes_[other.background];
     if (parked.busy && parked.work.stage == under.stage && !parked.awaits_helpers &&
         is_parked(other.background)) {

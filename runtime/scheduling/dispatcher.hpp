@@ -226,7 +226,7 @@ class dispatcher {
   [[nodiscard]] bool may_adopt_or_help(std::size_t partition) const;
   [[nodiscard]] std::optional<choice> choose(std::size_t partition, run_time now);
   [[nodiscard]] std::optional<choice> consider(std::size_t partition, const grant& under,
-                                               run_time now) const;
+                                               bool may_join, run_time now) const;
   [[nodiscard]] std::optional<choice> find_work(std::size_t partition, const grant& under,
                                                 run_time now) const;
   [[nodiscard]] int preference(const choice& option, std::optional<lane_id> awake) const;
@@ -251,6 +251,7 @@ class dispatcher {
     return has_replicas_ ? front_lane_among_replicas(partition) : partition;
   }
   [[nodiscard]] lane_id front_lane_among_replicas(std::size_t partition) const;
+  void charge_sharers(lane_id holding, std::size_t partition, duration time);
   [[nodiscard]] bool is_barred_to_replicas(std::size_t partition, const grant& under) const;
   [[nodiscard]] bool may_gather(stage_id stage) const;
   lane_id seat_replica(const choice& chosen, std::vector<order>& orders);

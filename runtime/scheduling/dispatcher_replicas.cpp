@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/data/quotient.hpp"
 #include "runtime/scheduling/dispatcher.hpp"
 
 namespace spillway {
@@ -24,6 +25,21 @@ lane_id dispatcher::front_lane_among_replicas(std::size_t partition) const {
     }
   }
   return partition;
+}
+
+// A replica that has rejoined may be sharing the core.
+void dispatcher::charge_sharers(lane_id holding, std::size_t partition, duration time) {
+  const auto shares = [&](lane_id lane) {
+    return lane != holding && is_visiting(lane, partition) && !lanes_[lane].awaits_helpers;
+  };
+  std::size_t sharers = 1;
+  for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
+    sharers += shares(lane) ? 1 : 0;
+  }
+  charge(holding, partition, quotient(time, sharers));
+  for (lane_id lane = first_replica_lane_; lane < lanes_.size(); ++lane) {
+    charge(lane, partition, shares(lane) ? quotient(time, sharers) : duration());
+  }
 }
 
 // A replica's step cannot give way, and on a GPU it lasts as long as the slowest replica's.

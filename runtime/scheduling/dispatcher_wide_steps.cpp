@@ -96,9 +96,6 @@ void dispatcher::begin_help(lane_id lane, lane_id leader, run_time now,
 }
 
 void dispatcher::grow_gang(run_time now, std::vector<order>& orders) {
-  if (!gathering_) {
-    return;
-  }
   const gang forming = *gathering_;
   const partition_state& own = partitions_[forming.leader];
   const auto call = flow_.next(forming.stage, own.device, now);
@@ -150,7 +147,7 @@ void dispatcher::vacate(lane_id lane) {
 // A wide step's own partitions help it without asking the lease, and a step that waits for a parked
 // helper gives that helper its partition.
 void dispatcher::serve_loops(run_time now, std::vector<order>& orders) {
-  for (std::size_t partition = 0; offers_ > 0 && partition < devices_.front().end; ++partition) {
+  for (std::size_t partition = 0; partition < devices_.front().end; ++partition) {
     const auto leader = partitions_[partition].lent_to;
     if (leader && !lanes_[partition].busy && wants_help(*leader)) {
       begin_help(partition, *leader, now, orders);

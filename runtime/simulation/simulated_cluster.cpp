@@ -63,6 +63,18 @@ void simulated_cluster::handle(const event_queue::event& due) {
 }
 
 void simulated_cluster::pass_on_news(simulated_node& node) {
+  if (node.flow.has_news()) {
+    send_news(node);
+  }
+  if (node.flow.failure()) {
+    failure_ = node.flow.failure();
+  }
+  if (on_settled) {
+    on_settled(node);
+  }
+}
+
+void simulated_cluster::send_news(simulated_node& node) {
   const std::vector<stage_id> drained = node.flow.take_drained();
   for (auto& [peer, message] : node.flow.take_messages()) {
     network_.send(node.rank, peer, std::move(message));
@@ -78,12 +90,6 @@ void simulated_cluster::pass_on_news(simulated_node& node) {
                      }
                      node.flow.committed(whole.part, world_.now);
                    });
-  }
-  if (node.flow.failure()) {
-    failure_ = node.flow.failure();
-  }
-  if (on_settled) {
-    on_settled(node);
   }
 }
 

@@ -40,6 +40,7 @@ class simulated_cluster {
  private:
   void handle(const event_queue::event& due);
   void pass_on_news(simulated_node& node);
+  void send_news(simulated_node& node);
   void watch_for_idling(const simulated_node& node);
 
   simulated_world world_;
