@@ -160,7 +160,8 @@ def test_a_second_interrupt_stops_at_once_and_nothing_is_replayed(start: Start) 
     accepted = run.begin("m", tag="held")
     eventually(run.entered)
     eventually(lambda: run.process.poll() is not None or os.killpg(run.process.pid, signal.SIGINT))
-    assert run.process.returncode == 128 + signal.SIGINT
+    # One more may come as it exits, which a shell reports as the same status.
+    assert run.process.returncode in (128 + signal.SIGINT, -signal.SIGINT)
     assert answer_on(accepted) == (503, {"error": "the run has ended"})
 
     run.open_gate()
