@@ -149,14 +149,7 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
   // Each start frees room in a queue, which may let another stage go on.
   for (bool again = true; again;) {
     const std::size_t before = orders.size();
-    for (lane_id lane = 2 * partitions_.size(); lane < first_replica_lane_; ++lane) {
-      const stage_id stage = waiting_stages_[lane - 2 * partitions_.size()];
-      if (const auto call =
-              lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
-        flow_.begin(stage, *call, now, lanes_[lane].work);
-        begin(lane, now, orders);
-      }
-    }
+    serve_waiting_stages(now, orders);
     if (gathering_) {
       grow_gang(now, orders);
     }
@@ -177,6 +170,17 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
       carry_out(*best, now, orders);
     }
     again = best || orders.size() > before || flow_.exchange(now);
+  }
+}
+
+void dispatcher::serve_waiting_stages(run_time now, std::vector<order>& orders) {
+  for (lane_id lane = 2 * partitions_.size(); lane < first_replica_lane_; ++lane) {
+    const stage_id stage = waiting_stages_[lane - 2 * partitions_.size()];
+    if (const auto call =
+            lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
+      flow_.begin(stage, *call, now, lanes_[lane].work);
+      begin(lane, now, orders);
+    }
   }
 }
 

@@ -236,6 +236,7 @@ class dispatcher {
   void begin(lane_id lane, run_time now, std::vector<order>& orders);
   void begin_help(lane_id lane, lane_id leader, run_time now, std::vector<order>& orders);
   void adopt(std::size_t partition, lane_id parked, std::vector<order>& orders);
+  void serve_waiting_stages(run_time now, std::vector<order>& orders);
   void grow_gang(run_time now, std::vector<order>& orders);
   void serve_loops(run_time now, std::vector<order>& orders);
   void vacate(lane_id lane);
