@@ -100,7 +100,6 @@ void task_queue::admit() {
 }
 
 void task_queue::count_held(const entry& held, int change) {
-  held_ += change;
   if (held.from != made_here) {
     return;
   }

@@ -67,7 +67,7 @@ class task_queue {
   [[nodiscard]] const parcel& operator[](std::size_t position) const {
     return entries_[position].content;
   }
-  [[nodiscard]] std::size_t held() const { return held_; }
+  [[nodiscard]] std::size_t held() const { return entries_.size() - admitted_.tasks; }
   [[nodiscard]] bool holds_output_of(stage_id producer) const;
   /// Whether any task, held ones included, is from this position at its source or an earlier one.
   [[nodiscard]] bool has_index_up_to(std::uint64_t index) const;
@@ -86,7 +86,6 @@ class task_queue {
   queue_size admitted_;
   queue_size reserved_;
   queue_size passed_on_;
-  std::size_t held_ = 0;
   std::size_t movable_ = 0;
   std::vector<std::pair<stage_id, std::size_t>> held_by_producer_;
 };

@@ -83,7 +83,7 @@ std::size_t dispatcher::partitions_held(lane_id lane) const {
 }
 
 bool dispatcher::is_parked(lane_id lane) const {
-  return is_background(lane) && lanes_[lane].busy && holder(partition_of(lane)) != lane &&
+  return lanes_[lane].busy && is_background(lane) && holder(partition_of(lane)) != lane &&
          partitions_held(lane) == 0;
 }
 
@@ -175,7 +175,7 @@ void dispatcher::assign(run_time now, std::optional<lane_id> awake, std::vector<
 
 void dispatcher::serve_waiting_stages(run_time now, std::vector<order>& orders) {
   for (lane_id lane = 2 * partitions_.size(); lane < first_replica_lane_; ++lane) {
-    const stage_id stage = waiting_stages_[lane - 2 * partitions_.size()];
+    const stage_id stage = *waiting_stage(lane);
     if (const auto call =
             lanes_[lane].busy ? std::nullopt : flow_.next(stage, host_device_id, now)) {
       flow_.begin(stage, *call, now, lanes_[lane].work);
@@ -196,9 +196,7 @@ int dispatcher::preference(const choice& option, std::optional<lane_id> awake) c
 }
 
 bool dispatcher::may_adopt_or_help(std::size_t partition) const {
-  const auto has_parked = [&](const partition_state& core) {
-    return lanes_[core.background].busy && is_parked(core.background);
-  };
+  const auto has_parked = [&](const partition_state& core) { return is_parked(core.background); };
   return !is_gpu(partition) &&
          (offers_ > 0 ||
           std::ranges::any_of(std::span(partitions_).first(devices_.front().end), has_parked));
