@@ -160,8 +160,10 @@ class slow_consumer : public command_fixture, public ::testing::WithParamInterfa
   void expect_bounded_memory(const std::string& arrivals, words stages) {
     constexpr std::size_t budget = 32 * mebibyte;
     const words flags{"--nodes", std::to_string(GetParam())};
-    stages.push_back(fmt::format("slow uses = 'burn', with.ms = 2, queue = '32MiB', nodes = [{}]",
-                                 GetParam() - 1));
+    // The payloads end here: the sink's queue has a budget of its own, and fills if it lags.
+    stages.push_back(fmt::format(
+        "slow uses = 'burn', with.ms = 2, with.bytes = 0, queue = '32MiB', nodes = [{}]",
+        GetParam() - 1));
     write_chain("count = 1", {stages.back()});
     const std::size_t idle = run(flags).peak_resident_bytes;
     out += "-loaded";
