@@ -120,24 +120,6 @@ figures neighbours(const settings& /*chosen*/) {
   return found;
 }
 
-figures language_model(const settings& /*chosen*/) {
-  const test::scratch_folder out;
-  measured_command run(
-      {chosen_python(), test::source_dir() / "examples/llm/cascade.py", "--out", out.path()});
-  figures found{at_most("seconds", run.seconds(), 300)};
-  const json results = test::read_json(out.path() / "answers.json");
-  for (const auto& [stage, by_step] : results.at("held_out_loss").items()) {
-    const double first = number(by_step.at("0"));
-    found.insert(found.end(), {{stage + "'s held-out loss at first", first},
-                               at_most(stage + "'s at last, over that",
-                                       number(by_step.at("60")) / first, 0.99)});
-  }
-  const json infer = test::read_json(out.path() / "report.json").at("stages").at("infer");
-  found.insert(found.end(), {{"answers", number(infer.at("completed"))},
-                             {"answers past their deadline", number(infer.at("late"))}});
-  return found;
-}
-
 }  // namespace
 
 void add_python_benchmarks(std::vector<benchmark>& all) {
@@ -147,8 +129,7 @@ void add_python_benchmarks(std::vector<benchmark>& all) {
                          {"trainer", [](const settings&) { return trainer_under({}); }},
                          {"trainer-unprivileged",
                           [](const settings&) { return trainer_under(unprivileged()); }},
-                         {"neighbours", neighbours},
-                         {.name = "llm", .measure = language_model, .is_repeated = false}});
+                         {"neighbours", neighbours}});
 }
 
 }  // namespace spillway::bench

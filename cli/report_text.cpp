@@ -117,8 +117,30 @@ std::string requests_of(const json& report) {
     if (!counts.empty()) {
       lines.push_back(fmt::format(R"(to "{}", {})", name, fmt::join(counts, ", ")));
     }
+    for (const auto& [key, words] : {std::pair("first_token", "to the first token"),
+                                     std::pair("between_tokens", "between tokens")}) {
+      if (!counts.empty() && model.contains(key)) {
+        const json& times = model.at(key);
+        lines.push_back(fmt::format(
+            "  {:.0f} ms {} (p99 {:.0f} ms{})", times.at("latency_ms").value("p50", 0.0), words,
+            times.at("latency_ms").value("p99", 0.0),
+            times.contains("late") ? fmt::format(", {} late", times.at("late").dump()) : ""));
+      }
+    }
   }
   return labelled("requests:", lines);
+}
+
+std::string lags_of(const json& report) {
+  std::vector<std::string> lines;
+  for (const auto& [name, stage] : stages_of(report)) {
+    if (const auto lag = stage->find("lag"); lag != stage->end()) {
+      lines.push_back(
+          fmt::format(R"("{}" took tasks that were {:.2f} versions old on average, and {} at most)",
+                      name, lag->value("mean", 0.0), lag->value("max", 0)));
+    }
+  }
+  return labelled("lag:", lines);
 }
 
 std::string mishaps_of(const json& report, const std::filesystem::path& folder) {
@@ -246,7 +268,8 @@ std::string closing_table(const json& report, const std::filesystem::path& folde
   if (report.contains("bottleneck")) {
     text += fmt::format("bottleneck:  {}\n", text_of(report.at("bottleneck"), "reason"));
   }
-  return text + phases_of(report) + requests_of(report) + mishaps_of(report, folder);
+  return text + phases_of(report) + requests_of(report) + lags_of(report) +
+         mishaps_of(report, folder);
 }
 
 std::string status_text(const json& status, const std::filesystem::path& folder) {

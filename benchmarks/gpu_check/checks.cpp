@@ -13,7 +13,8 @@ std::span<const check> all_checks() {
       {"torch-alone", check::pytorch, 120, "a lone stage is as fast as the plain script"},
       {"torch-weights", check::pytorch, 70, "1 GiB of weights reach a follower on the card"},
       {"torch-swap", check::pytorch, 70, "two models that do not fit together both answer"},
-      {"llm", check::pytorch, 70, "examples/llm learns and answers on the GPU, with no flag"},
+      {"llm-chat", check::pytorch, 150, "a language model chats beside its own training"},
+      {"llm-grpo", check::pytorch, 150, "GRPO on one card is as fast as the plain script"},
       {"batch-images", check::pytorch, 90, "a batch job on a table of images keeps the card busy"},
       {"demo", check::gpu, 120, "the demo takes the GPU, and reaches the host's quality"},
 

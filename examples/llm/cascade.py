@@ -1,44 +1,47 @@
-"""Trains a language model on your text, and answers prompts with it while it learns."""
+"""Fine-tunes a language model and then trains it by GRPO. With --listen, it chats meanwhile."""
 
 import argparse
-from pathlib import Path
 
+import lessons
 import spillway
-from infer import Infer, Requests
-from render import Render
-from text import Batches
-from train import Train
-from tune import FineTune
+from exams import exam_times, examine
+from learner import Learner
+from page import Page
+
+BATCH = 4
 
 flags = argparse.ArgumentParser(
     description=__doc__, epilog="Other flags are those of `spillway run`.", allow_abbrev=False
 )
-flags.add_argument("--model", default="distilbert/distilgpt2", help="Hugging Face name, or folder")
-flags.add_argument("--text", type=Path, help="a folder of text (default: Python's reference)")
-flags.add_argument("--steps", type=int, default=60, help="of training (default: 60)")
-flags.add_argument("--about", action="append", metavar="TOPIC", help="what to ask about")
-flags.add_argument("--int8", action="store_true", help="answer with int8 weights")
+flags.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="name or folder")
+flags.add_argument("--tune", type=int, default=4, help="updates on examples (default: 4)")
+flags.add_argument("--steps", type=int, default=24, help="updates by GRPO (default: 24)")
+flags.add_argument("--max-lag", type=int, default=0, help="how stale a sample may be (default: 0)")
+flags.add_argument("--seed", type=int, default=1)
 chosen, other_flags = flags.parse_known_args()
+serves = any(flag.startswith("--listen") for flag in other_flags)
+model, end = {"model": chosen.model}, {"last_update": chosen.tune + chosen.steps}
 
-model = {"model": chosen.model}
-text = {"text": chosen.text} if chosen.text else {}
-topics = {"topics": chosen.about} if chosen.about else {}
-
-pipeline = spillway.Pipeline("llm")
-pipeline.add("text", Batches, with_={**model, **text, "steps": chosen.steps})
-pipeline.add("train", Train, from_="text", share=0.4, queue=2, with_=model | text)
-pipeline.add("fine-tune", FineTune, from_="train", share=0.2, queue=1, with_=model | text)
-pipeline.add("requests", Requests, follows="fine-tune.progress", with_=text | topics)
-pipeline.add(
-    "infer",
-    Infer,
-    from_="requests",
-    follows="fine-tune",
-    share=0.35,
-    instances=1,
-    batch=8,
-    deadline="8s",
-    with_={**model, "int8": chosen.int8},
+p = spillway.Pipeline("llm", seed=chosen.seed)
+p.add("examples", lessons.examples, with_={"count": BATCH * chosen.tune})
+drawn = {"count": BATCH * chosen.steps, "samples": 8, "seed": chosen.seed}
+p.add("prompts", lessons.prompts, with_=drawn)
+if serves:
+    p.add("chat", "openai", with_={"model": "smol"})
+    p.add("replies", "reply", from_="engine")
+p.add(
+    "engine",
+    "generate",
+    from_=["prompts", "chat"] if serves else "prompts",
+    follows="learn",
+    max_lag=chosen.max_lag,
+    share=0.8,
+    with_=model,
 )
-pipeline.add("render", Render, from_=["infer", "train.loss", "fine-tune.progress"])
-pipeline.main(other_flags)
+p.add("score", lessons.score, from_="engine", gather="prompts")
+p.add("learn", Learner, from_=["examples", "score"], batch=BATCH, with_=model | end)
+
+p.add("exams", exam_times, follows="learn", with_=end | {"every": 7})
+p.add("examine", examine, from_="exams", asks="engine")
+p.add("page", Page, from_=["learn.progress", "examine"], batch=64, with_=end)
+p.main(other_flags)

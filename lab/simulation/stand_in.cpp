@@ -252,6 +252,13 @@ bool can_play_itself(const planned_stage& stage, const plan& planned) {
 
 std::shared_ptr<role> role_for(const planned_stage& stage, const plan& planned,
                                const run_profile* profile, std::uint64_t seed) {
+  if (stage.gates_for && !stage.kind.is_source) {
+    return nullptr;
+  }
+  if (!stage.asks.empty() || stage.is_resident) {
+    refuse_to_simulate(stage, stage.is_resident ? "the simulator has no model of an engine"
+                                                : "the simulator has no model of what it asks");
+  }
   const stage_behaviour* profiled = find_profiled(stage, profile);
   if (stage.kind.is_source && stage.cost) {
     refuse_to_simulate(

@@ -13,6 +13,7 @@
 #include "runtime/data/tensor_body.hpp"
 #include "runtime/execution/block_context.hpp"
 #include "runtime/execution/completion_state.hpp"
+#include "runtime/execution/question_log.hpp"
 #include "runtime/execution/restoring.hpp"
 #include "runtime/workers/worker_gpu.hpp"
 #include "runtime/workers/worker_main.hpp"
@@ -30,7 +31,9 @@ duration from_seconds(double seconds) {
 
 /// In a worker it has an `Instance`. Elsewhere it has the `Worker` that would make those, and is
 /// never started.
-class python_instance final : public detail::any_stage, public takes_manifests {
+class python_instance final : public detail::any_stage,
+                              public takes_manifests,
+                              public takes_answers {
  public:
   explicit python_instance(py::object instance) : instance_(hold(std::move(instance))) {}
 
@@ -52,6 +55,14 @@ class python_instance final : public detail::any_stage, public takes_manifests {
     return in_python([&] { return instance_->attr("save")().cast<task>(); });
   }
   void restore(const task& state, context& /*ctx*/) override { call("restore", state); }
+  void hear_answer(std::uint64_t number, const detail::answer& given, context& /*ctx*/) override {
+    in_python([&] {
+      instance_->attr("hear_answer")(
+          number, given.outputs,
+          given.failure ? py::object(to_python(std::string_view(*given.failure))) : py::none(),
+          given.blames_input);
+    });
+  }
 
  private:
   template <class... Arguments>
@@ -63,16 +74,18 @@ class python_instance final : public detail::any_stage, public takes_manifests {
     return rest ? resume(std::move(rest)) : generator();
   }
 
-  /// `rest` emits for itself, and yields the time to wait for or None.
+  /// `rest` emits for itself, and yields the time to wait for, True for a version, or None.
   static generator resume(held_object rest) {
     for (;;) {
       std::optional<duration> until;
+      bool awaits_version = false;
       const bool has_paused = in_python([&] {
         const auto yielded = py::reinterpret_steal<py::object>(PyIter_Next(rest->ptr()));
         if (PyErr_Occurred() != nullptr) {
           throw py::error_already_set();
         }
-        if (yielded && !yielded.is_none()) {
+        awaits_version = yielded.ptr() == Py_True;
+        if (yielded && !yielded.is_none() && !awaits_version) {
           until = from_seconds(yielded.cast<double>());
         }
         return static_cast<bool>(yielded);
@@ -82,6 +95,9 @@ class python_instance final : public detail::any_stage, public takes_manifests {
       }
       if (until) {
         const wait_until pause{*until};
+        co_yield pause;
+      } else if (awaits_version) {
+        const next_version pause;
         co_yield pause;
       } else {
         const next_step pause;
@@ -239,10 +255,26 @@ void bind_stages(py::module_& module) {
       .def(
           "pass_on", [](const completion& rest) { detail::completion_state::pass_on(rest); },
           py::call_guard<py::gil_scoped_release>())
-      .def("fail", [](const completion& rest, const py::str& cause) { rest.fail(text_of(cause)); });
+      .def(
+          "ask",
+          [](const completion& rest, std::string stage, task asked, std::uint64_t number) {
+            detail::completion_state::ask(rest, {std::move(stage), std::move(asked)}, number);
+          },
+          py::call_guard<py::gil_scoped_release>())
+      .def_property_readonly("number", detail::completion_state::number_of)
+      .def("fail", [](const completion& rest, const py::str& cause, bool blames_input) {
+        blames_input ? detail::completion_state::blame_input(rest, text_of(cause))
+                     : rest.fail(text_of(cause));
+      });
   bind_context(module);
   module.def("serve_node", serve_node);
-  module.def("await_receipt", [] { workers::own_node().await_receipt(); });
+  module.def("await_feedback", []() -> py::object {
+    const workers::message::feedback heard = workers::own_node().await_feedback();
+    const auto* const caller = std::get_if<workers::message::caller>(&heard);
+    return caller != nullptr
+               ? py::object(py::make_tuple(caller->step, static_cast<int>(caller->state)))
+               : py::none();
+  });
   module.def("start_gate", gpu::start_gate);
   module.def("withdraw_gate", gpu::withdraw_gate);
   module.def("count_host_copy", [](std::size_t bytes) {

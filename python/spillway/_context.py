@@ -17,6 +17,11 @@ class WaitUntil:
     seconds: float
 
 
+@dataclass(frozen=True)
+class NextVersion:
+    """Yield it to sleep, holding no core, until what the stage `follows` has a newer version."""
+
+
 class Context(Protocol):
     """It lives as long as its instance, and is for that instance's own calls."""
 
@@ -28,6 +33,13 @@ class Context(Protocol):
 
     def version(self, leader: str = "") -> int:
         """That of `latest(leader)`, from 1."""
+
+    async def ask(self, stage: str, value: object) -> Task | None:
+        """Sends a task to a stage that this one `asks`, and gives what that emits for it. If that
+        fails, it raises ValueError where the task is to blame, and otherwise RuntimeError."""
+
+    async def ask_all(self, stage: str, value: object) -> list[Task]:
+        """The same, for a stage that may emit several tasks."""
 
     def set_timer(self, seconds: float, name: str = "") -> None:
         """Has `on_timer` called, in place of any timer of this name."""

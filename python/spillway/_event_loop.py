@@ -1,14 +1,31 @@
 """A worker's event loop. It runs on the main thread, between calls and while one awaits it."""
 
 import asyncio
+import enum
+import secrets
 import select
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from spillway import _native
 
 Result = TypeVar("Result")
 _MOST_UNTAKEN = 16
+
+
+class _Caller(enum.IntEnum):
+    """As the runtime's `caller_state`."""
+
+    WAITS = 0
+    IS_BEHIND = 1
+    HAS_GONE = 2
+
+
+@dataclass
+class _Step:
+    task: asyncio.Task[Any]
+    caller: _Caller = _Caller.WAITS
 
 
 class EventLoop:
@@ -22,7 +39,8 @@ class EventLoop:
         self._calls = select.poll()
         self._calls.register(call_socket, select.POLLIN)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._steps: dict[int, _Step] = {}
+        self._questions: dict[int, asyncio.Future[list[_native.Task]]] = {}
 
     def await_call(self) -> None:
         """Signal handlers run meanwhile too."""
@@ -34,22 +52,50 @@ class EventLoop:
             self._loop.run_forever()
 
     async def pass_on(self, rest: _native.Completion) -> None:
-        """Sends a step's outputs so far, and waits while the next stage has no room."""
+        """Sends a step's outputs so far, and waits while the next stage or its caller has no room."""
         self._outputs_untaken += 1
         rest.pass_on()
-        while self._outputs_untaken >= _MOST_UNTAKEN:
+        step = self._steps[rest.number]
+        while self._outputs_untaken >= _MOST_UNTAKEN or step.caller is _Caller.IS_BEHIND:
             self._has_room.clear()
             await self._has_room.wait()
 
-    def _take_receipt(self) -> None:
-        _native.await_receipt()
-        self._outputs_untaken -= 1
+    def _take_feedback(self) -> None:
+        if (news := _native.await_feedback()) is None:
+            self._outputs_untaken -= 1
+        elif (step := self._steps.get(news[0])) and step.caller is not _Caller.HAS_GONE:
+            step.caller = _Caller(news[1])
+            if step.caller is _Caller.HAS_GONE:
+                step.task.cancel()
         self._has_room.set()
 
-    def begin(self, work: Coroutine[Any, Any, object]) -> None:
-        task = self._made().create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def begin(self, work: Coroutine[Any, Any, object], rest: _native.Completion) -> None:
+        number = rest.number
+        step = self._steps[number] = _Step(self._made().create_task(work))
+        step.task.add_done_callback(lambda _: self._steps.pop(number))
+
+    def is_unwanted(self, rest: _native.Completion) -> bool:
+        return self._steps[rest.number].caller is _Caller.HAS_GONE
+
+    async def ask(
+        self, rest: _native.Completion, stage: str, asked: _native.Task
+    ) -> list[_native.Task]:
+        # An answer that was meant for an earlier worker must fit no question of this one.
+        number = secrets.randbits(62)
+        answer = self._questions[number] = asyncio.get_running_loop().create_future()
+        try:
+            rest.ask(stage, asked, number)
+            return await answer
+        finally:
+            del self._questions[number]
+
+    def hear_answer(self, number: int, outcome: list[_native.Task] | Exception) -> None:
+        if (answer := self._questions.get(number)) is None or answer.done():
+            return
+        if isinstance(outcome, Exception):
+            answer.set_exception(outcome)
+        else:
+            answer.set_result(outcome)
 
     def finish(self, work: Coroutine[Any, Any, Result]) -> Result:
         return self._made().run_until_complete(work)
@@ -81,6 +127,6 @@ class EventLoop:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             self._loop.add_reader(self._socket, self._loop.stop)
-            self._loop.add_reader(self._news_socket, self._take_receipt)
+            self._loop.add_reader(self._news_socket, self._take_feedback)
         asyncio.set_event_loop(self._loop)
         return self._loop

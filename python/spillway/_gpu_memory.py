@@ -49,6 +49,8 @@ class GpuMemory:
     def give_back(self, model: bool) -> int:
         for ctx in self.contexts:
             ctx.drop_gpu_copies(of_all=True)
+            if ctx.lend_memory is not None:
+                ctx.lend_memory()
         torch = sys.modules.get("torch")
         if not torch or not torch.cuda.is_initialized():
             return 0

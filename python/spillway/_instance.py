@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from spillway import _batches, _checkpoints, _native, _torch_lanes
 from spillway._accumulators import CounterWatch
 from spillway._changes import ChangeWatch
-from spillway._context import WaitUntil
+from spillway._context import NextVersion, WaitUntil
 from spillway._event_loop import EventLoop
 from spillway._failures import describe
 from spillway._gpu_memory import GpuMemory
@@ -27,7 +27,8 @@ from spillway._worker_context import AsyncCall, WorkerContext, async_call
 if TYPE_CHECKING:
     from spillway._block_steps import BlockSteps
 
-# What is left of a call. Each resumption is a step, which gives a time to wait for or None.
+# What is left of a call. Each resumption is a step, which gives a time to wait for, True to wait
+# for a version, or None.
 Rest = Iterator[float | None] | None
 _END = object()
 
@@ -70,7 +71,10 @@ class Instance:
     def start(self, native: _native.Context) -> None:
         follows = self._recipe.keys.get("follows", [])
         self._ctx = WorkerContext(
-            native, [follows] if isinstance(follows, str) else follows, self._setting.terms
+            native,
+            [follows] if isinstance(follows, str) else follows,
+            self._setting.terms,
+            self._loop,
         )
         self._lane = _torch_lanes.lane_for(self._ctx, self._recipe.keys)
         self._setting.gpu_memory.contexts.add(self._ctx)
@@ -209,6 +213,12 @@ class Instance:
     def finish(self) -> Rest:
         return self._settle(self._call(self._calls["finish"])) if "finish" in self._calls else None
 
+    def hear_answer(
+        self, number: int, outputs: list[_native.Task], failure: str | None, blames_input: bool
+    ) -> None:
+        error = ValueError if blames_input else RuntimeError
+        self._loop.hear_answer(number, outputs if failure is None else error(failure))
+
     def save(self) -> _native.Task:
         if names := self._recipe.traits.saves:
             state = self._call(_checkpoints.state_of, self._stage, names, self._changes.changed())
@@ -250,7 +260,8 @@ class Instance:
         call = self._ctx.begin_async(parent, has_leaders=has_leaders)
         must_end_now = self._outline.steps_in_runs or "replicas" in self._recipe.keys
         if inputs and not must_end_now and not self._ctx.is_restoring:
-            self._loop.begin(self._complete(result, call, inputs, self._ctx.native.defer()))
+            rest = call.rest = self._ctx.native.defer()
+            self._loop.begin(self._complete(result, call, inputs, rest), rest)
         else:
             self._loop.finish(self._work(result, call, inputs, None))
             self._pass_on(call)
@@ -286,6 +297,9 @@ class Instance:
             if isinstance(yielded, WaitUntil):
                 yield yielded.seconds
                 continue
+            if isinstance(yielded, NextVersion):
+                yield True
+                continue
             if yielded is not None:
                 self._call(self._ctx.emit_from, parent, yielded)
             del yielded  # Or its memory would be held while the stage is suspended.
@@ -297,7 +311,10 @@ class Instance:
         try:
             await self._work(result, call, inputs, rest)
         except BaseException as error:  # Even a cancellation must end the step.
-            rest.fail(describe(error)[1])
+            if self._loop.is_unwanted(rest):
+                rest.complete()
+            else:
+                rest.fail(describe(error)[1], isinstance(error, ValueError))
         else:
             _hand_over(call, rest)
             rest.complete()
@@ -316,18 +333,21 @@ class Instance:
                 returned = await result
             self._emit_result(returned, call.parent, inputs)
             return
-        while True:
-            async with _time_limit(seconds):
-                yielded = await anext(result, _END)
-            if yielded is _END:
-                return
-            if isinstance(yielded, WaitUntil):
-                await asyncio.sleep(yielded.seconds - self._ctx.elapsed)
-                continue
-            self._emit_result(yielded, call.parent, None)
-            if rest is not None:
-                _hand_over(call, rest)
-                await self._loop.pass_on(rest)
+        async with contextlib.aclosing(result):
+            while True:
+                async with _time_limit(seconds):
+                    yielded = await anext(result, _END)
+                if yielded is _END:
+                    return
+                if isinstance(yielded, WaitUntil):
+                    await asyncio.sleep(yielded.seconds - self._ctx.elapsed)
+                    continue
+                if isinstance(yielded, NextVersion):
+                    raise TypeError("NextVersion is for a plain generator, not an async step")
+                self._emit_result(yielded, call.parent, None)
+                if rest is not None:
+                    _hand_over(call, rest)
+                    await self._loop.pass_on(rest)
 
     def _each_of(self, source: AsyncGeneratorType[Any, Any]) -> Iterator[Any]:
         async def advance(call: AsyncCall) -> Any:

@@ -32,7 +32,7 @@ class Named:
 
     def load(self) -> Any:
         if not self.spelling.startswith("python:"):
-            return _packaged.load(self.spelling)
+            return _packaged.load(self.spelling, self.folder)
         _, module_name, name = (self.spelling.split(":", 2) + [""])[:3]
         if not module_name or not name or module_name.endswith(".py") or "/" in module_name:
             raise PipelineError(

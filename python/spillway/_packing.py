@@ -12,6 +12,7 @@ from spillway._trees import flatten, rebuild
 from spillway._typed_values import is_bulky, typed
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_RETURN_ADDRESS = "(asked)"
 
 
 class _Form(enum.IntEnum):
@@ -25,6 +26,7 @@ class _Form(enum.IntEnum):
 def unpack(task: _native.Task) -> dict[str, Any]:
     values = task.fields()
     values.pop(ROW, None)
+    values.pop(_RETURN_ADDRESS, None)
     tensors = task.tensors()
     if not tensors:
         return values

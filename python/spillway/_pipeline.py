@@ -18,15 +18,17 @@ class StageKeys(TypedDict, total=False):
     from_: str | Sequence[str]
     with_: Mapping[str, Any]
     follows: str | Sequence[str]
+    max_lag: int
+    asks: str | Sequence[str]
     share: float
-    deadline: str
+    deadline: str | Mapping[str, str]
     batch: int | Mapping[str, int | str]
     format: str
     python: str | os.PathLike[str]
     after_commit: bool
     devices: str | Sequence[str]
     memory: str
-    width: float
+    width: float | str
     instances: int
     replicas: int
     nodes: int | Sequence[int]

@@ -51,7 +51,8 @@ class Worker:
         for name in _SET_BY_THE_RUNTIME:
             if (value := _native.getenv(name)) is not None:
                 os.environ[name] = value
-        _limit_threads(math.ceil(self.keys.get("width", 1)))
+        width = self.keys.get("width", 1)
+        _limit_threads(terms["width"] or (1 if width == "all" else math.ceil(width)))
         if "format" in self.keys:
             # PyTorch maps a batch's tensors afresh in every step. Small pages cost a tenth more time.
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from spillway import _native
+from spillway._event_loop import EventLoop
 from spillway._packing import pack
 from spillway._requests import note_set_anew
 from spillway._task import ROW, Task, received
@@ -21,6 +22,8 @@ class AsyncCall:
     parent: Task | None
     leaders: dict[str, tuple[int, Task]]
     outputs: list[tuple[str, _native.Task]] = field(default_factory=list)
+    # Only for a step that overlaps with others.
+    rest: _native.Completion | None = None
 
 
 async_call: ContextVar[AsyncCall | None] = ContextVar("async_call", default=None)
@@ -30,17 +33,20 @@ class WorkerContext:
     _run_folder: ClassVar[Path | None] = None
 
     def __init__(
-        self, native: _native.Context, follows: Sequence[str], terms: Mapping[str, Any]
+        self, native: _native.Context, follows: Sequence[str], terms: Mapping[str, Any], loop: EventLoop
     ) -> None:
         self.native = native
         self.terms = terms
-        self._follows = follows
+        self.follows = follows
+        self._loop = loop
         self._latest: dict[str, tuple[int, Task]] = {}
         self._versions_read: dict[str, int] = {}
         # The input of the step that is being taken, unless that takes a batch.
         self.parent: Task | None = None
         # Takes what is emitted, during a step on a block.
         self.divert: Callable[[Any, str], None] | None = None
+        # Has an engine let go of its cache, when its GPU's memory is wanted.
+        self.lend_memory: Callable[[], None] | None = None
 
     def emit(self, value: object, output: str = "") -> None:
         if not isinstance(output, str):
@@ -72,11 +78,25 @@ class WorkerContext:
         else:
             call.outputs.append((output, task))
 
+    async def ask(self, stage: str, value: object) -> Task | None:
+        answers = await self.ask_all(stage, value)
+        if len(answers) > 1:
+            raise RuntimeError(
+                f'stage "{stage}" answered with {len(answers)} tasks. Use ctx.ask_all().'
+            )
+        return answers[0] if answers else None
+
+    async def ask_all(self, stage: str, value: object) -> list[Task]:
+        if (call := async_call.get()) is None or call.rest is None:
+            raise RuntimeError("ctx.ask() is for an `async def` step of a stage that has `asks`")
+        asked = pack(value if isinstance(value, Mapping) else {"value": value}, None)
+        return list(map(received, await self._loop.ask(call.rest, stage, asked)))
+
     def begin_async(self, parent: Task | None, *, has_leaders: bool) -> AsyncCall:
         self.run_folder()
-        leaders = {name: self._followed(name) for name in self._follows if has_leaders}
+        leaders = {name: self._followed(name) for name in self.follows if has_leaders}
         if len(leaders) == 1:
-            leaders[""] = leaders[self._follows[0]]
+            leaders[""] = leaders[self.follows[0]]
         return AsyncCall(parent, leaders)
 
     def _followed(self, leader: str) -> tuple[int, Task]:

@@ -61,12 +61,12 @@ enum class control_kind {
   concluded,  ///< The last report.
 
   // For steering and watching.
-  shares,    ///< To a node: its placement, with other shares.
-  steps,     ///< From a node: its step_records since the last, and how many it has lost.
-  withdraw,  ///< From the HTTP server, and on to the nodes: requests that nobody waits for.
-  paused,    ///< From the HTTP server, after a `drain`: the nodes owe it no answer.
-  relink,    ///< To the HTTP server: the links have ended. Whether the requests may be to blame.
-  figures,   ///< To the HTTP server, and back with its models' figures.
+  shares,   ///< To a node: its placement, with other shares.
+  steps,    ///< From a node: its step_records since the last, and how many it has lost.
+  callers,  ///< From the HTTP server, and on to the nodes: requests, each with its `caller_state`.
+  paused,   ///< From the HTTP server, after a `drain`: the nodes owe it no answer.
+  relink,   ///< To the HTTP server: the links have ended. Whether the requests may be to blame.
+  figures,  ///< To the HTTP server, and back with its models' figures.
 };
 
 struct control_note {

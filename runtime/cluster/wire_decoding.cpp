@@ -168,7 +168,8 @@ class decoder {
             .lacks_leader = from.getLacksLeader(),
             .last_failure = read(from.getLastFailure()),
             .total = from.getTotal(),
-            .position = from.getPosition()};
+            .position = from.getPosition(),
+            .lag = {from.getLagTasks(), from.getLagSum(), from.getMostLag()}};
   }
 
   [[nodiscard]] gpu_figures read(schema::GpuFigures::Reader from) const {
@@ -232,6 +233,8 @@ class decoder {
         .last_rounds = read_all<flow_message::last_round>(from.getLastRounds()),
         .pauses = read_all<flow_message::order_pause>(from.getPauses()),
         .resume_requests = read_all<flow_message::resume_request>(from.getResumeRequests()),
+        .answers = read_all<addressed_answer>(from.getAnswers()),
+        .lag_notices = read_all<flow_message::lag_notice>(from.getLagNotices()),
         .epoch_orders = read_all<epoch_order>(from.getEpochOrders()),
         .epoch_reports = read_all<epoch_report>(from.getEpochReports()),
         .snapshots = read_all<node_snapshot>(from.getSnapshots())};
@@ -332,6 +335,25 @@ class decoder {
     return {.orderer = stage(from.getOrderer()),
             .number = from.getNumber(),
             .fronts = read_all<order_front>(from.getFronts())};
+  }
+
+  [[nodiscard]] addressed_answer read(schema::Answer::Reader from) const {
+    return {{.stage = stage(from.getStage()),
+             .device = from.getDevice(),
+             .instance = from.getInstance(),
+             .key_name = read(from.getKeyName()),
+             .ticket = from.getTicket()},
+            {read_all<task>(from.getOutputs()),
+             from.getHasFailed() ? std::optional(read(from.getFailure())) : std::nullopt,
+             from.getBlamesInput()}};
+  }
+
+  [[nodiscard]] flow_message::lag_notice read(schema::LagNotice::Reader from) const {
+    using kind = flow_message::lag_notice::kind;
+    if (from.getWhat() > static_cast<std::uint8_t>(kind::credit)) {
+      throw std::runtime_error("a notice about a loop is of an unknown kind");
+    }
+    return {stage(from.getLeader()), static_cast<kind>(from.getWhat()), from.getValue()};
   }
 
   [[nodiscard]] flow_message::resume_request read(schema::ResumeRequest::Reader from) const {

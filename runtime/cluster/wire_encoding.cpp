@@ -50,6 +50,8 @@ class encoder {
     write_all(flow.initGaps(from.gaps.size()), from.gaps);
     write_all(flow.initPauses(from.pauses.size()), from.pauses);
     write_all(flow.initResumeRequests(from.resume_requests.size()), from.resume_requests);
+    write_all(flow.initAnswers(from.answers.size()), from.answers);
+    write_all(flow.initLagNotices(from.lag_notices.size()), from.lag_notices);
     write_all(flow.initEpochOrders(from.epoch_orders.size()), from.epoch_orders);
     write_all(flow.initEpochReports(from.epoch_reports.size()), from.epoch_reports);
     write_all(flow.initSnapshots(from.snapshots.size()), from.snapshots);
@@ -159,6 +161,9 @@ class encoder {
     to.setLastFailure(from.last_failure);
     to.setTotal(from.total);
     to.setPosition(from.position);
+    to.setLagTasks(from.lag.tasks);
+    to.setLagSum(from.lag.sum);
+    to.setMostLag(from.lag.most);
     write(to.initOnGpus(), from.on_gpus);
   }
 
@@ -295,6 +300,25 @@ class encoder {
     to.setOrderer(from.orderer);
     to.setNumber(from.number);
     write_all(to.initFronts(from.fronts.size()), from.fronts);
+  }
+
+  void write(schema::Answer::Builder to, const addressed_answer& from) {
+    to.setStage(from.to.stage);
+    to.setDevice(from.to.device);
+    to.setInstance(from.to.instance);
+    to.setKeyName(text(from.to.key_name));
+    to.setTicket(from.to.ticket);
+    readers_ = {&from.to.stage, 1};
+    write_all(to.initOutputs(from.content.outputs.size()), from.content.outputs);
+    to.setHasFailed(from.content.failure.has_value());
+    to.setFailure(from.content.failure.value_or(""));
+    to.setBlamesInput(from.content.blames_input);
+  }
+
+  static void write(schema::LagNotice::Builder to, const flow_message::lag_notice& from) {
+    to.setLeader(from.leader);
+    to.setWhat(static_cast<std::uint8_t>(from.what));
+    to.setValue(from.value);
   }
 
   void write(schema::ResumeRequest::Builder to, const flow_message::resume_request& from) {

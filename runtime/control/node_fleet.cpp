@@ -223,8 +223,8 @@ void node_fleet::attend() {
   }
   std::ranges::for_each(find_frozen(), [this](int node) { lose_frozen(node); });
   enforce_limits();
-  if (const json withdrawn = server != nullptr ? server->attend() : json(); !withdrawn.empty()) {
-    tell_members(control_kind::withdraw, withdrawn);
+  if (const json news = server != nullptr ? server->attend() : json(); !news.empty()) {
+    tell_members(control_kind::callers, news);
   }
   // Accepted requests are answered first, since a source that drains would emit no more of them.
   if (around_.requests.wants_stop()) {

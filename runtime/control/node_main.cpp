@@ -224,9 +224,9 @@ class hosted_node {
       generation_->lose(order.body.at(0), order.body.at(1));
     } else if (order.kind == control_kind::shares) {
       generation_->change_shares(std::make_shared<plan>(with_placement(plan_, order.body)));
-    } else if (order.kind == control_kind::withdraw) {
-      for (const json& request : order.body) {
-        generation_->withdraw(request);
+    } else if (order.kind == control_kind::callers) {
+      for (const json& news : order.body) {
+        generation_->hear_of_caller(news.at(0), news.at(1));
       }
     }
   }

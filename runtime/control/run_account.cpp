@@ -29,7 +29,8 @@ std::string run_account::add(const plan& planned, int cores, std::vector<node_pr
   std::string lines;
   for (stage_id id = 0; id < planned.stages.size() && !is_complete(); ++id) {
     const planned_stage& stage = planned.stages[id];
-    if (!stage.kind.traits.live || stage.uses == "http") {  // The server sends its requests again.
+    if (!stage.kind.traits.live ||
+        stage.takes_requests()) {  // The server sends its requests again.
       continue;
     }
     std::uint64_t reached = before.positions[id];

@@ -79,10 +79,10 @@ void server_process::start(const std::function<void()>& prepare) {
 void server_process::disown() { channel_->close(); }
 
 json server_process::attend() {
-  json withdrawn = json::array();
+  json news = json::array();
   for (const control_note& note : channel_->take_arrived()) {
-    if (note.kind == control_kind::withdraw) {
-      withdrawn.insert(withdrawn.end(), note.body.begin(), note.body.end());
+    if (note.kind == control_kind::callers) {
+      news.insert(news.end(), note.body.begin(), note.body.end());
     } else if (note.kind == control_kind::error) {
       throw run_error("the HTTP server has failed: " + note.body.get<std::string>());
     }
@@ -91,7 +91,7 @@ json server_process::attend() {
   if (channel_->ended()) {
     throw run_error("the HTTP server's process has ended. Carry on with --resume.");
   }
-  return withdrawn;
+  return news;
 }
 
 void server_process::show(json& report) {

@@ -28,7 +28,7 @@ class server_process {
 
   // While a generation lives.
   void watch(std::vector<pollfd>& descriptors) const { channel_->watch(descriptors); }
-  /// Returns the requests that have been withdrawn. Throws run_error if the server has gone.
+  /// Returns the news of callers. Throws run_error if the server has gone.
   json attend();
   /// The report so far, which gets the `url`.
   void show(json& report);

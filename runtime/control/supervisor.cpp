@@ -13,7 +13,7 @@ using reason = orders::release::reason;
 
 bool serves_requests(const plan& planned, std::optional<stage_id> commit_group) {
   return std::ranges::any_of(planned.stages, [&](const planned_stage& stage) {
-    return stage.uses == "http" && (!commit_group || stage.commit_group == commit_group);
+    return stage.takes_requests() && (!commit_group || stage.commit_group == commit_group);
   });
 }
 

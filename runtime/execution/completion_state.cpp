@@ -38,6 +38,25 @@ void completion_state::pass_on(const completion& rest, std::shared_ptr<void> rec
   }
 }
 
+void completion_state::ask(const completion& rest, question asked, std::uint64_t number) {
+  completion_state& own = *rest.state_;
+  if (const std::scoped_lock lock(own.mutex_); own.notice_) {
+    own.deliver_({.to = own.notice_->to,
+                  .deferral = own.notice_->deferral,
+                  .outputs = {{std::move(asked.stage), std::move(asked.asked)}},
+                  .what = actor_notice::kind::question,
+                  .question_number = number});
+  }
+}
+
+void completion_state::blame_input(const completion& rest, std::string cause) {
+  completion_state& own = *rest.state_;
+  if (const std::scoped_lock lock(own.mutex_); own.notice_) {
+    own.notice_->blames_input = true;
+  }
+  rest.fail(std::move(cause));
+}
+
 void completion_state::end(std::optional<std::string> failure, actor_notice::kind what) {
   std::unique_lock lock(mutex_);
   if (std::optional<actor_notice> notice = std::exchange(notice_, std::nullopt)) {

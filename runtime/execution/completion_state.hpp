@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 #include <spillway/completion.hpp>
+#include <spillway/question.hpp>
 
 #include "runtime/flow/actor_cell.hpp"
 
@@ -23,8 +24,15 @@ class completion_state {
   /// Delivers the outputs so far, while the step goes on.
   static void pass_on(const completion& rest, std::shared_ptr<void> receipt = nullptr);
 
+  /// Has the node ask a stage, and give the answer to the instance under that number.
+  static void ask(const completion& rest, question asked, std::uint64_t number);
+  /// As `completion::fail`, as if the step had thrown std::invalid_argument.
+  static void blame_input(const completion& rest, std::string cause);
+  /// By which its node knows the step.
+  static std::uint64_t number_of(const completion& rest) { return rest.state_->number_; }
+
   completion_state(actor_notice blank, receiver deliver)
-      : notice_(std::move(blank)), deliver_(std::move(deliver)) {}
+      : number_(blank.deferral), notice_(std::move(blank)), deliver_(std::move(deliver)) {}
   completion_state(const completion_state&) = delete;
   completion_state& operator=(const completion_state&) = delete;
   ~completion_state();
@@ -34,6 +42,7 @@ class completion_state {
            actor_notice::kind what = actor_notice::kind::ending);
 
  private:
+  const std::uint64_t number_;
   std::mutex mutex_;
   /// Until it is delivered.
   std::optional<actor_notice> notice_;

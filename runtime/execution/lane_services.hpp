@@ -12,10 +12,10 @@
 
 namespace spillway {
 
+class caller_states;
 class gpu_fault_watch;
 class notice_box;
 class stage_actor;
-class withdrawn_requests;
 struct instance_name;
 
 /// What a lane does for the step that it is running.
@@ -37,7 +37,7 @@ class lane_services {
   virtual void lose_gpus(const std::string& /*failure*/, const gpu::device_error& /*error*/) {}
   [[nodiscard]] virtual std::shared_ptr<notice_box> notices() const = 0;
   /// Null unless the run serves requests.
-  [[nodiscard]] virtual const withdrawn_requests* withdrawn() const { return nullptr; }
+  [[nodiscard]] virtual const caller_states* callers() const { return nullptr; }
   /// As `instance_store::take`.
   virtual std::shared_ptr<stage_actor> take_started(const instance_name& /*wanted*/) {
     return nullptr;

@@ -12,6 +12,7 @@
 #include "runtime/data/block.hpp"
 #include "runtime/data/digest.hpp"
 #include "runtime/data/former_owners.hpp"
+#include "runtime/data/version_stamps.hpp"
 #include "runtime/state/replay_digest.hpp"
 
 namespace spillway {
@@ -96,6 +97,10 @@ output_router::output_router(const plan& planned, stage_id stage, int rank, std:
     (replays ? replayed_until_ : own_outputs_) = restored->stages[stage].position;
     committed_digest_ = replay_digest_in(restored->stages[stage]);
   }
+  if (stage_.gates_for && !stage_.kind.is_source && restored != nullptr &&
+      !restored->stages.empty()) {
+    own_outputs_ = restored->stages[stage].position;
+  }
   if (restored != nullptr && has_replay_digest(stage_)) {
     digest_ = 0;
   }
@@ -112,6 +117,9 @@ void output_router::open(step_batch& work, std::size_t count, step_inputs& input
   }
   for (task_envelope& each : envelopes) {
     input_record& record = inputs.add(each, work.tracks_inputs);
+    if (stage_.reply) {
+      record.in_reply = reply_span_of(inputs.tasks.back());
+    }
     if ((inputs.size() == 1 || !stage_.gather) && !stage_.reads_splits) {
       open_groups(record.marks);
     }
@@ -136,8 +144,9 @@ void output_router::note(const task& input, input_record& record, step_batch_res
   input_note& last = results.notes.back();
   last.input.marks = record.marks;
   last.input.spans = record.spans;
-  const bool has_emitted =
-      record.outputs > 0 || record.outputs_sent > 0 || input.fields().contains(sent_field);
+  const bool has_emitted = record.outputs > 0 || record.outputs_sent > 0 ||
+                           input.fields().contains(sent_field) ||
+                           (record.questions && record.questions->has_had_effects);
   last.is = has_emitted ? input_note::state::partly_emitted : input_note::state::unfinished;
 }
 
@@ -201,6 +210,11 @@ void output_router::adopt(task& item, step_inputs& inputs, step_batch_results& r
         "its batches mix callers' requests, so each output must be made from its input with "
         "derive()");
   }
+  if (stage_.batch > 1 && !stage_.askers.empty()) {
+    throw std::logic_error(
+        "its batches mix other stages' questions, so each output must be made from its input with "
+        "derive()");
+  }
   if (inputs.oldest_epoch < inputs.newest_epoch && !stage_.kind.is_stateful) {
     results.spoilt_epoch = std::max(results.spoilt_epoch, inputs.newest_epoch - 1);
   }
@@ -212,15 +226,29 @@ void output_router::adopt(task& item, step_inputs& inputs, step_batch_results& r
 }
 
 void output_router::stamp(task& item, std::span<const versioned_task> leaders) const {
-  json versions = item.fields().value("versions", json::object());
-  if (!versions.is_object()) {
-    throw std::logic_error(
-        R"(the field "versions" is where a follower's outputs are stamped: rename the task's own)");
-  }
   for (std::size_t position = 0; position < leaders.size(); ++position) {
-    versions[stage_.follows[position].name] = leaders[position].version;
+    set_stamp(item, stage_.follows[position].name, leaders[position].version);
   }
-  item.set_field("versions", std::move(versions));
+}
+
+bool output_router::cut_reply(const origin& from, descent of, stage_id consumer, task& sent) {
+  if (!plan_.stages[consumer].leads_to_caller()) {
+    return !stage_.is_resident;
+  }
+  // Only a later consumer or output could need a part of the span.
+  const auto is_later = [&](const planned_output& way) {
+    return std::ranges::any_of(way.consumers, [&](stage_id other) {
+      return other > consumer && plan_.stages[other].leads_to_caller();
+    });
+  };
+  const bool takes_rest = (from.is_only_output || stage_.kind.is_source) &&
+                          std::ranges::none_of(stage_.outputs, is_later);
+  if (std::optional<reply_span>& rest = of.parent.in_reply) {
+    const reply_span own{rest->from, takes_rest ? rest->to : random() >> 2 | 2};
+    set_reply_span(sent, own);
+    rest->from = own.to;
+  }
+  return true;
 }
 
 void output_router::share_out(input_record& from, stage_id consumer, task_envelope& to) {
@@ -308,6 +336,7 @@ void output_router::begin_lineage(task& item, const origin& from, input_record& 
   link.due = due_.value_or(from.now);
   results.latencies.push_back(from.now - link.due);
   open_groups(own.marks);
+  own.in_reply = stage_.takes_requests() ? reply_span_of(item) : std::nullopt;
   for (const stage_id orderer : stage_.ordered_by) {
     own.spans.push_back({orderer, joint_before(id_, number), joint_before(id_, number + rows)});
   }
@@ -371,12 +400,24 @@ std::size_t output_router::route_from_input(std::size_t output, task& item, cons
   if (stage_.reads_splits) {
     open_groups(record.marks);
   }
+  if (stage_.gates_for) {
+    record.spans.push_back(
+        {*stage_.gates_for, joint_before(id_, own_outputs_), joint_before(id_, own_outputs_ + 1)});
+    ++own_outputs_;
+  }
   // The first part of a group has the tokens and spans of all.
   descent of{stage_.gather ? inputs.records.front() : record,
              parent ? record.epoch : inputs.oldest_epoch};
   // What a stateful stage emits follows from its state as much as from its input.
   of.epoch = stage_.kind.is_stateful ? from.epoch : of.epoch;
   of.bytes = from.leaders.empty() && task_access::share_content(item, input) ? record.bytes : 0;
+  if (record.questions) {
+    record.questions->stamp(item);
+  }
+  if (!stage_.askers.empty() && is_question(input)) {
+    item.remove_field(question_field);
+    of.is_question = true;
+  }
   const std::size_t bytes = send(output, item, from, of, results);
   if (stage_.reads_splits) {  // As for any source, each output is a group of its own.
     spend({.marks = std::exchange(record.marks, {}), .epoch = record.epoch}, results);
@@ -398,24 +439,28 @@ std::size_t output_router::send(std::size_t output, task& item, const origin& fr
   const planned_output& way = stage_.outputs[output];
   const std::size_t bytes = of.bytes > 0 ? of.bytes : task_access::weight_bytes(item);
   results.emitted += stage_.sends_blocks ? rows_in(item) : 1;
+  if (of.is_question && output == 0) {
+    of.parent.answer.push_back(std::move(item));
+    return bytes;
+  }
   if (!way.followers.empty()) {
     results.publications.emplace_back(output, item);
   }
+  const bool is_for_caller = of.parent.in_reply || (stage_.is_resident && request_number(item));
   for (const stage_id consumer : way.consumers) {
+    task copy = consumer != way.consumers.back() ? item : std::exchange(item, {});
+    if (is_for_caller && !cut_reply(from, of, consumer, copy)) {
+      continue;
+    }
     of.parent.last_delivery = results.deliveries.size();
     auto& [addressee, sent] = results.deliveries.emplace_back();
     addressee = consumer;
+    sent.item = std::move(copy);
     sent.bytes = bytes;
     sent.epoch = of.epoch;
     if (!of.parent.marks.empty() || !of.parent.spans.empty()) {
       share_out(of.parent, consumer, sent);
     }
-    if (consumer != way.consumers.back()) {
-      sent.item = item;
-    }
-  }
-  if (!way.consumers.empty()) {
-    results.deliveries.back().second.item = std::move(item);
   }
   return bytes;
 }

@@ -63,6 +63,7 @@ class output_router {
     std::uint64_t epoch;
     /// Zero unless it is that input, unchanged.
     std::size_t bytes = 0;
+    bool is_question = false;
   };
 
   static void merge_group(std::span<task_envelope> parts, step_batch_results& results);
@@ -79,6 +80,8 @@ class output_router {
   bool extend_lineage(task& item, const task& input);
   void add_to_lineage(task& item, const task& input, std::uint64_t ordinal) const;
   void stamp(task& item, std::span<const versioned_task> leaders) const;
+  /// False if the consumer is not to get it.
+  bool cut_reply(const origin& from, descent of, stage_id consumer, task& sent);
   void share_out(input_record& from, stage_id consumer, task_envelope& to);
   std::uint64_t random();
 

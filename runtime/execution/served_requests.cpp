@@ -35,25 +35,26 @@ void check_fields(task& output, const task& input) {
 
 }  // namespace
 
-bool shed_withdrawn(const planned_stage& stage, const withdrawn_requests* withdrawn,
-                    call_frame& frame, step_inputs& shed) {
+bool shed_withdrawn(const planned_stage& stage, const caller_states& callers, call_frame& frame,
+                    step_inputs& shed) {
   const auto is_withdrawn = [&](const task& input) {
-    const auto number = request_number(input);
-    return number && withdrawn->contains(*number);
+    const auto number = request_behind(input);
+    return number && callers.of(*number) == caller_state::has_gone;
   };
   // Replicas must all make the same calls.
-  if (withdrawn == nullptr || frame.call != stage_call::step || frame.collected ||
-      stage.replicated || std::ranges::none_of(frame.inputs.tasks, is_withdrawn)) {
+  if (frame.call != stage_call::step || stage.replicated ||
+      std::ranges::none_of(frame.inputs.tasks, is_withdrawn)) {
     return false;
   }
-  if (frame.made) {
+  if (frame.made || frame.collected) {
     // A generator's inputs must stay where they are, and state must not be left half changed.
-    if (stage.kind.is_stateful || frame.deferral != 0 ||
+    if (stage.kind.is_stateful || stage.asks_for_effects || frame.deferral != 0 ||
         !std::ranges::all_of(frame.inputs.tasks, is_withdrawn)) {
       return false;
     }
     frame.work = {};
     frame.resume_at = {};
+    frame.collected.reset();
   }
   step_inputs all = std::exchange(frame.inputs, {});
   const bool goes_whole = stage.gather.has_value();
@@ -63,6 +64,16 @@ bool shed_withdrawn(const planned_stage& stage, const withdrawn_requests* withdr
   }
   frame.made = frame.inputs.size() == 0;
   return frame.made;
+}
+
+bool is_ahead_of_caller(const caller_states& callers, const call_frame& frame) {
+  return frame.is_suspended() &&
+         std::ranges::all_of(frame.inputs.tasks,
+                             [&](const task& input) {
+                               const auto number = request_number(input);
+                               return number && callers.of(*number) == caller_state::is_behind;
+                             }) &&
+         frame.call == stage_call::step;
 }
 
 void check_served_output(const plan& planned, const planned_stage& stage, const batch& inputs,
@@ -110,18 +121,23 @@ void answer_unserved(const planned_stage& stage, const step_inputs& inputs,
          (position == 0 && std::ranges::all_of(inputs.records, [](const input_record& part) {
             return part.outputs == 0;
           })));
-    if ((!skip && !is_lost) || !request_number(input)) {
+    const bool has_gap = record.in_reply && record.in_reply->from != record.in_reply->to;
+    if (!(record.in_reply ? has_gap : skip || is_lost) || !request_number(input)) {
       continue;
     }
-    // A traceback follows the first line, and is not for callers.
-    task failure =
-        failure_of_request(input, skip && skip->blames_input ? 400 : 500,
-                           skip ? fmt::format(R"(stage "{}" failed: {})", stage.name,
-                                              skip->cause.substr(0, skip->cause.find('\n')))
-                                : fmt::format(R"(stage "{}" emitted nothing for it)", stage.name));
-    const std::size_t bytes = detail::task_access::weight_bytes(failure);
+    // A stage may well pass over a piece.
+    task rest =
+        skip ? failure_of_request(input, skip->blames_input ? 400 : 500, skip->in_words(stage.name))
+        : record.in_reply
+            ? gap_in_reply(input, *record.in_reply)
+            : failure_of_request(input, 500,
+                                 fmt::format(R"(stage "{}" emitted nothing for it)", stage.name));
+    if (skip && record.in_reply) {
+      set_reply_span(rest, *record.in_reply);
+    }
+    const std::size_t bytes = detail::task_access::weight_bytes(rest);
     work.results.deliveries.emplace_back(
-        *stage.reply, task_envelope{.item = std::move(failure),
+        *stage.reply, task_envelope{.item = std::move(rest),
                                     .bytes = bytes,
                                     .epoch = stage.kind.is_stateful ? work.epoch() : record.epoch});
   }

@@ -35,6 +35,9 @@ actor_standing stage_actor::standing() const {
     return now;
   }
   now.resume_at = frame_->resume_at;
+  if (frame_->awaits_version) {
+    now.awaits_version_after = sum_of_versions(frame_->leaders);
+  }
   if (caller_->planned_.ordered_by.empty() || !frame_->set_aside.empty()) {
     return now;
   }
@@ -89,6 +92,7 @@ void stage_actor::succeed(stage_actor& unstarted) {
   interrupted_.reset();
   frame_ = std::move(unstarted.frame_);
   deferred_.clear();
+  open_questions_.clear();
   deferred_tasks_ = 0;
   suspects_.clear();
   wary_ = retiring_ = false;

@@ -36,9 +36,12 @@ struct call_frame {
   std::string timer;
   /// Not zero once it has called `defer`.
   std::uint64_t deferral = 0;
-  /// The end of a deferred step, which takes the place of the call.
+  /// Word of a deferred step, which takes the place of the call.
   std::optional<actor_notice> collected;
   run_time resume_at{};
+  bool awaits_version = false;
+  /// Not zero while its generator awaits an answer, as a deferred step of this number.
+  std::uint64_t awaited_as = 0;
   /// In the instance's `undo_log`, or zero.
   std::uint64_t undo_entry = 0;
   /// Last, so that it goes before what it refers to.
@@ -106,6 +109,7 @@ class stage_actor final : public block_context {
   void discard();
 
  private:
+  friend class question_sender;
   friend class stage_caller;
   friend class stage_runner;
   friend class state_keeper;
@@ -135,6 +139,8 @@ class stage_actor final : public block_context {
     step_inputs inputs;
     std::vector<versioned_task> leaders;
     std::uint64_t undo_entry = 0;
+    /// A generator that awaits an answer. It has all of the above itself.
+    std::unique_ptr<call_frame> suspended = nullptr;
   };
 
   [[nodiscard]] const versioned_task& followed(std::string_view leader) const;
@@ -151,7 +157,8 @@ class stage_actor final : public block_context {
   stage_caller* caller_ = nullptr;
   mutable std::unique_ptr<json> key_;
   std::map<std::string, run_time> timers_;
-  std::unordered_map<std::uint64_t, deferred_step> deferred_;
+  /// By ticket.
+  std::unordered_map<std::uint64_t, std::shared_ptr<question_log>> open_questions_;
   std::size_t deferred_tasks_ = 0;
   /// Deferred steps that wait to be taken again, each with no other unfinished.
   std::vector<std::uint64_t> suspects_;
@@ -168,7 +175,9 @@ class stage_actor final : public block_context {
   std::unique_ptr<undo_log> undo_;
   /// Null until it has started, and once a key's instance has finished.
   std::unique_ptr<detail::any_stage> stage_;
-  /// Last, so that they go before the stage. Null between calls.
+  /// These are last, so that their generators go before the stage.
+  std::unordered_map<std::uint64_t, deferred_step> deferred_;
+  /// Null between calls.
   std::unique_ptr<call_frame> frame_;
   /// A source's `produce`, while it is saved.
   std::unique_ptr<call_frame> interrupted_;

@@ -30,6 +30,7 @@ stage_caller::stage_caller(const plan& planned, stage_id stage, int rank, std::s
       device_(std::move(device)),
       memory_(memory.admit(stage, device_)),
       router_(router),
+      questions_(planned, stage, rank, *this),
       next_deferral_((std::uint64_t{number} << deferral_bits) + 1) {}
 
 void stage_caller::join(transport::switchboard& board,
@@ -73,6 +74,7 @@ void stage_caller::resume() {
   if (const run_time due = std::exchange(frame.resume_at, {}); due != run_time()) {
     router_.set_due(due <= lane_->now() ? std::optional(due) : std::nullopt);
   }
+  frame.awaits_version = false;
   const auto coroutine = detail::generator_access::coroutine_of(frame.work);
   coroutine.resume();
   generator::promise_type& promise = coroutine.promise();
@@ -86,6 +88,17 @@ void stage_caller::resume() {
   } else if (const wait_until* pause = std::get_if<wait_until>(&promise.yielded);
              pause != nullptr && !router_.is_replaying()) {
     frame.resume_at = std::clamp(pause->time, run_time(1), never - run_time(1));
+  } else if (std::holds_alternative<next_version>(promise.yielded) && !router_.is_replaying()) {
+    if (frame.leaders.empty() || planned_.replicated) {
+      throw std::logic_error("it waits for a version, which takes `follows` and no `replicas`");
+    }
+    frame.awaits_version = true;
+    frame.resume_at = never;
+  } else if (auto* const asked = std::get_if<detail::question>(&promise.yielded)) {
+    if (frame.call != stage_call::step || frame.deferral != 0) {
+      throw std::logic_error("ask() is for a step that has not called defer()");
+    }
+    questions_.ask({asked->stage, std::move(asked->asked)}, {frame.awaited_as = next_deferral()});
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "runtime/execution/lane_services.hpp"
 #include "runtime/execution/output_router.hpp"
+#include "runtime/execution/question_sender.hpp"
 #include "runtime/execution/replica_link.hpp"
 #include "runtime/execution/stage_actor.hpp"
 
@@ -57,6 +58,7 @@ class stage_caller {
   [[nodiscard]] memory_account& memory() const { return *memory_; }
   [[nodiscard]] const std::shared_ptr<memory_account>& shared_memory() const { return memory_; }
   [[nodiscard]] replica_link& link() { return link_; }
+  [[nodiscard]] question_sender& questions() { return questions_; }
 
  private:
   friend class stage_actor;
@@ -69,6 +71,7 @@ class stage_caller {
   std::shared_ptr<memory_account> memory_;
   output_router& router_;
   replica_link link_;
+  question_sender questions_;
   std::uint64_t next_deferral_;
 
   // Of the step batch.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/data/block.hpp"
+#include "runtime/execution/lives_in_worker.hpp"
 #include "runtime/execution/run_of_steps.hpp"
 #include "runtime/execution/served_requests.hpp"
 #include "runtime/host/limits.hpp"
@@ -148,8 +149,8 @@ bool stage_runner::open_turn(step_batch& work, step_batch::turn& turn) {
   turn.begun = true;
   switch (turn.what) {
     case call::resume:
-      // A task sees one version throughout. A source has no task, and moves on to the newest.
-      if (planned_.kind.is_source) {
+      // A task sees one version throughout, unless it asks for the next. A source has no task.
+      if (planned_.kind.is_source || caller_.frame().awaits_version) {
         caller_.frame().leaders = work.leaders;
       }
       return true;
@@ -197,22 +198,73 @@ bool stage_runner::open_inputs(step_batch& work, const step_batch::turn& turn) {
 }
 
 bool stage_runner::open_collected(const step_batch& work, step_batch::turn& turn) {
-  for (; !turn.notices.empty(); turn.notices.pop_back()) {
-    // A step that threw after it had deferred has left nothing to complete.
-    if (auto deferred = actor().deferred_.extract(turn.notices.back().deferral)) {
-      call_frame& frame = open_frame(call::step, work);
-      frame.inputs = std::move(deferred.mapped().inputs);
-      frame.leaders = std::move(deferred.mapped().leaders);
-      if (turn.notices.back().what != actor_notice::kind::trial) {
-        frame.undo_entry = deferred.mapped().undo_entry;
-        frame.collected = std::move(turn.notices.back());
+  while (!turn.notices.empty()) {
+    actor_notice notice = std::move(turn.notices.back());
+    turn.notices.pop_back();
+    if (notice.what == actor_notice::kind::answer) {
+      if (open_answer(work, std::move(notice))) {
+        return true;
       }
-      turn.notices.pop_back();
-      actor().deferred_tasks_ -= frame.inputs.size();
+    } else if (actor().deferred_.contains(notice.deferral)) {  // Its step may have thrown since.
+      call_frame& frame = reopen(notice.deferral, work);
+      if (notice.what == actor_notice::kind::trial) {
+        frame.undo_entry = 0;
+      } else {
+        frame.collected = std::move(notice);
+      }
       return true;
     }
   }
   return false;
+}
+
+bool stage_runner::open_answer(const step_batch& work, actor_notice answer) {
+  answered_ = caller_.questions().take(std::move(answer));
+  if (answered_ == nullptr) {
+    return false;
+  }
+  const std::uint64_t deferral = answered_->asked_by->deferral;
+  if (call_frame& frame = reopen(deferral, work); frame.is_suspended()) {
+    detail::generator_access::coroutine_of(frame.work).promise().answered = *answered_->answer;
+  } else {
+    frame.collected = {.deferral = deferral, .what = actor_notice::kind::answer};
+  }
+  return true;
+}
+
+call_frame& stage_runner::reopen(std::uint64_t deferral, const step_batch& work) {
+  stage_actor::deferred_step step = std::move(actor().deferred_.extract(deferral).mapped());
+  if (step.suspended) {
+    actor().frame_ = std::move(step.suspended);
+  } else {
+    call_frame& frame = open_frame(call::step, work);
+    frame.inputs = std::move(step.inputs);
+    frame.leaders = std::move(step.leaders);
+    frame.undo_entry = step.undo_entry;
+  }
+  actor().deferred_tasks_ -= caller_.frame().inputs.size();
+  return caller_.frame();
+}
+
+// True if the step is not to be taken now.
+bool stage_runner::attend_to_callers() {
+  constexpr duration time_to_catch_up = std::chrono::milliseconds(10);
+  const caller_states* const callers = caller_.lane().callers();
+  if (callers == nullptr || (!planned_.reply && planned_.askers.empty())) {
+    return false;
+  }
+  call_frame& frame = caller_.frame();
+  if (is_ahead_of_caller(*callers, frame)) {
+    frame.resume_at = caller_.lane().now() + time_to_catch_up;
+    return true;
+  }
+  if (!shed_withdrawn(planned_, *callers, frame, shed_)) {
+    return false;
+  }
+  if (auto* const remote = dynamic_cast<lives_in_worker*>(actor().stage_.get())) {
+    remote->end_abandoned_work(actor());
+  }
+  return true;
 }
 
 // Leaves the frame with its step taken, with another try to come, or to be skipped.
@@ -223,9 +275,7 @@ void stage_runner::try_step(step_batch::ending& outcome) {
                           !frame.seen && planned_.replicas == 1 &&
                           !(actor().undo_ && actor().undo_->has_given_up());
   caller_.memory().set_repeatable(repeatable);
-  if ((planned_.reply &&
-       shed_withdrawn(planned_, caller_.lane().withdrawn(), caller_.frame(), shed_)) ||
-      (retrier_.has_crashes() && !retrier_.screen_inputs(outcome))) {
+  if (attend_to_callers() || (retrier_.has_crashes() && !retrier_.screen_inputs(outcome))) {
     return;
   }
   // A replica that waited here for another's step to end could hold that step up.
@@ -280,17 +330,7 @@ void stage_runner::make_call() {
   }
   detail::any_stage* const stage = actor().stage_.get();
   if (frame.collected) {
-    actor_notice collected = *std::exchange(frame.collected, std::nullopt);
-    if (collected.failure) {
-      throw std::runtime_error(*collected.failure);
-    }
-    if (collected.what == actor_notice::kind::suspicion) {
-      throw failure_in_company("it was lost with other steps");
-    }
-    for (auto& [output_name, output] : collected.outputs) {
-      caller_.emit(output_name, std::move(output));
-    }
-    frame.deferral = collected.what == actor_notice::kind::outputs ? collected.deferral : 0;
+    collect(*std::exchange(frame.collected, std::nullopt));
   } else if (frame.call == call::step && frame.inputs.size() > 1 && may_take_run()) {
     take_run();
   } else if (frame.call == call::step) {
@@ -312,6 +352,31 @@ void stage_runner::make_call() {
     frame.work = stage->finish(actor());
   } else {
     keeper_.save();
+  }
+}
+
+void stage_runner::collect(actor_notice notice) {
+  using kind = actor_notice::kind;
+  if (notice.failure && notice.blames_input) {
+    throw std::invalid_argument(*notice.failure);
+  }
+  if (notice.failure) {
+    throw std::runtime_error(*notice.failure);
+  }
+  if (notice.what == kind::suspicion) {
+    throw failure_in_company("it was lost with other steps");
+  }
+  caller_.frame().deferral = notice.what != kind::ending ? notice.deferral : 0;
+  if (notice.what == kind::answer) {
+    dynamic_cast<takes_answers&>(*actor().stage_)
+        .hear_answer(answered_->asked_by->number, *answered_->answer, actor());
+  }
+  for (auto& [name, output] : notice.outputs) {
+    if (notice.what == kind::question) {
+      caller_.questions().ask({name, std::move(output)}, {notice.deferral, notice.question_number});
+    } else {
+      caller_.emit(name, std::move(output));
+    }
   }
 }
 
@@ -386,8 +451,12 @@ std::size_t stage_runner::hand_over(step_batch& work) {
   actor().note_call(frame.call, !caller_.emitted().empty());
   caller_.emitted().clear();
   retrier_.return_inputs(results);
+  if (!planned_.asks.empty() && frame.inputs.size() > 0) {
+    send_questions(work);
+  }
   if (shed_.size() > 0) {
     results.withdrawn += shed_.size();
+    answer_questions(planned_, shed_, skip_reason{"its caller has gone"}, results);
     output_router::close(shed_, results);
   }
   if (had_first_step) {
@@ -395,10 +464,24 @@ std::size_t stage_runner::hand_over(step_batch& work) {
   }
   if (frame.made && !frame.is_suspended()) {
     close_call(work);
+  } else if (const std::uint64_t deferral = std::exchange(frame.awaited_as, 0); deferral != 0) {
+    actor().deferred_tasks_ += frame.inputs.size();
+    actor().deferred_[deferral].suspended = std::move(actor().frame_);
   }
   work.outcome.completed += results.latencies.size() - completed_before;
   work.turns[work.present_turn].standing = actor().standing();
   return bytes;
+}
+
+void stage_runner::send_questions(step_batch& work) {
+  step_inputs& inputs = caller_.frame().inputs;
+  caller_.questions().hand_over(planned_.kind.is_stateful ? work.epoch() : inputs.oldest_epoch,
+                                work.results);
+  for (std::size_t position = 0; position < inputs.size(); ++position) {
+    if (inputs.records[position].is_noted) {
+      output_router::note(inputs.tasks[position], inputs.records[position], work.results);
+    }
+  }
 }
 
 std::uint64_t stage_runner::epoch_of(const input_record& input, const step_batch& work) const {
@@ -456,6 +539,9 @@ void stage_runner::close_call(step_batch& work) {
     router_.expect_whole_replay();
   }
   has_produced_all_ = has_produced_all_ || frame.call == call::produce;
+  if (frame.deferral == 0) {
+    answer_questions(planned_, inputs, retrier_.skip(), results);
+  }
   if (planned_.reply && frame.deferral == 0) {
     answer_unserved(planned_, inputs, retrier_.skip(), work);
   }

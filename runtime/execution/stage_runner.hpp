@@ -39,7 +39,10 @@ class stage_runner {
   bool open_turn(step_batch& work, step_batch::turn& turn);
   bool open_inputs(step_batch& work, const step_batch::turn& turn);
   bool open_collected(const step_batch& work, step_batch::turn& turn);
+  bool open_answer(const step_batch& work, actor_notice answer);
+  call_frame& reopen(std::uint64_t deferral, const step_batch& work);
   std::size_t hand_over(step_batch& work);
+  void send_questions(step_batch& work);
   [[nodiscard]] std::uint64_t epoch_of(const input_record& input, const step_batch& work) const;
   void skip_row(task row, step_batch& work);
   void leave(task rest, step_batch& work);
@@ -48,7 +51,9 @@ class stage_runner {
 
   void try_step(step_batch::ending& outcome);
   void step();
+  bool attend_to_callers();
   void make_call();
+  void collect(actor_notice notice);
   [[nodiscard]] bool may_take_run() const;
   void take_run();
   void note_failure(step_batch::ending& outcome);
@@ -73,6 +78,8 @@ class stage_runner {
   std::optional<gpu_fault_watch::presence> on_gpu_;
   /// The inputs whose callers have gone.
   step_inputs shed_;
+  /// For a deferred step, which its instance is to hear of.
+  const question_log::entry* answered_ = nullptr;
 };
 
 /// As the stage spells it.

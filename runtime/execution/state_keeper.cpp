@@ -129,7 +129,7 @@ void state_keeper::keep_undo_log() {
     } else if (is_logged && !planned_.kind.is_stateful && log.is_full()) {
       log.give_up();
     } else if (is_logged && planned_.kind.is_stateful && actor().deferred_.empty() &&
-               (log.is_full() || log.time_for_saving > duration())) {
+               (log.is_full() || log.time_for_saving > duration() || !planned_.asks.empty())) {
       const run_time began = caller_.lane().now();
       take_state_as_base();
       log.time_for_saving -= caller_.lane().now() - began;

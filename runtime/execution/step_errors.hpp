@@ -29,6 +29,11 @@ struct skip_reason {
   std::string cause;
   /// The step said that its input was wrong.
   bool blames_input = false;
+
+  /// For a caller or an asker. A traceback follows the first line, and is not for them.
+  [[nodiscard]] std::string in_words(const std::string& stage) const {
+    return "stage \"" + stage + "\" failed: " + cause.substr(0, cause.find('\n'));
+  }
 };
 
 }  // namespace spillway

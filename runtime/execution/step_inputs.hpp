@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "runtime/data/lineage_index.hpp"
+#include "runtime/data/request_field.hpp"
+#include "runtime/execution/question_log.hpp"
 #include "runtime/flow/task_envelope.hpp"
 
 namespace spillway {
@@ -28,6 +30,12 @@ struct input_record {
   std::size_t failed_tries = 0;
   /// It was in a batch that failed.
   bool runs_alone = false;
+  /// If it is part of a reply that is sent in pieces: what outputs have not taken of its span.
+  std::optional<reply_span> in_reply = {};
+  /// Null until its step has asked. The inputs of a batch share it.
+  std::shared_ptr<question_log> questions = nullptr;
+  /// If it is a question: the main outputs so far.
+  batch answer = {};
 };
 
 /// The inputs of one step, each with its record.

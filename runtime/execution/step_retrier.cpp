@@ -9,6 +9,16 @@
 #include "runtime/state/suspects.hpp"
 
 namespace spillway {
+namespace {
+
+// Another try might give other pieces, and the caller would get parts of two replies.
+bool has_sent_pieces(const step_inputs& inputs) {
+  return std::ranges::any_of(inputs.records, [](const input_record& input) {
+    return input.in_reply && input.outputs > 0;
+  });
+}
+
+}  // namespace
 
 step_retrier::step_retrier(const plan& planned, stage_id stage, const restore_point* restored,
                            stage_caller& caller, const output_router& router)
@@ -46,12 +56,16 @@ bool step_retrier::answer(bool repeatable, step_batch::ending& outcome) {
     throw;
   } catch (const batch_mistake& error) {
     answer_failure(error.what(), false, outcome);
-  } catch (const failure_in_company&) {
+  } catch (const failure_in_company& error) {
     if (frame.call != stage_call::step) {
       throw;
     }
-    drop_try();
-    postpone_as_suspect();
+    if (has_sent_pieces(frame.inputs)) {
+      answer_failure(error.what(), false, outcome);
+    } else {
+      drop_try();
+      postpone_as_suspect();
+    }
   } catch (const gpu::device_error& error) {
     if (error.sticky) {
       throw;
@@ -76,12 +90,16 @@ void step_retrier::abandon_try() {
     actor().undo_->is_spoilt = true;
   }
   frame.made = false;
-  frame.deferral = 0;
+  frame.deferral = frame.awaited_as = 0;
   frame.resume_at = {};
+  frame.awaits_version = false;
   caller_.emitted().clear();
   for (input_record& input : frame.inputs.records) {
     input.outputs_sent = std::max(input.outputs_sent, input.outputs);
     input.outputs = 0;
+    if (input.questions) {
+      input.questions->begin_next_try();
+    }
   }
   if (frame.call == stage_call::start) {
     actor().stage_.reset();
@@ -141,7 +159,8 @@ void step_retrier::answer_failure(const std::string& cause, bool may_split,
         "\nThe step may have changed the stage's state, which it does not save, so "
         "it can be neither tried again nor skipped. Make the stage save its state.");
   }
-  const bool has_tries = inputs.records.front().failed_tries < planned_.retries;
+  const bool has_tries =
+      inputs.records.front().failed_tries < planned_.retries && !has_sent_pieces(inputs);
   if (narrow_to_row(cause, may_split, has_tries)) {
     abandon_try();
     caller_.memory().end_step();
@@ -153,7 +172,9 @@ void step_retrier::answer_failure(const std::string& cause, bool may_split,
                       std::ranges::all_of(inputs.records, [](const input_record& input) {
                         return input.outputs == 0 && input.outputs_sent == 0;
                       });
-  if (!splits && !has_tries && !planned_.skips_failures) {
+  // The failure of a question is its asker's to deal with.
+  if (!splits && !has_tries && !planned_.skips_failures &&
+      !std::ranges::all_of(inputs.tasks, is_question)) {
     throw;
   }
   abandon_try();

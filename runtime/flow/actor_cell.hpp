@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,7 +28,7 @@ struct actor_address {
 /// Word for an instance from outside its calls: a deferred step has ended, or its waker was called.
 struct actor_notice {
   actor_address to;
-  /// Zero for a waker.
+  /// Zero for a waker. For an answer, its question's ticket.
   std::uint64_t deferral = 0;
   /// Each with the name of its output.
   std::vector<std::pair<std::string, task>> outputs = {};
@@ -40,7 +41,14 @@ struct actor_notice {
     trial,
     /// The step goes on, and these are its outputs so far.
     outputs,
+    /// The step goes on, and asks. Its one output is the question, beside the stage's name.
+    question,
+    answer,
   } what = kind::ending;
+  /// The failure says that the input was wrong.
+  bool blames_input = false;
+  /// By which a worker knows its question.
+  std::uint64_t question_number = 0;
   /// Let go once the instance has taken the notice.
   std::shared_ptr<void> receipt = nullptr;
 };
@@ -52,6 +60,8 @@ struct actor_standing {
   bool retiring = false;
   /// Set while it has a call to go on with, at this time or later.
   std::optional<run_time> resume_at;
+  /// Set if that call waits for a newer version: the sum of those that it has.
+  std::optional<std::uint64_t> awaits_version_after;
   run_time timer_at = never;
   /// The tasks that it holds unfinished.
   std::size_t deferred = 0;
@@ -59,7 +69,18 @@ struct actor_standing {
   /// will yet emit begins in each order.
   std::optional<std::uint64_t> index;
   std::vector<std::uint64_t> joints;
+
+  /// Its call waits for a time or a waker.
+  [[nodiscard]] bool sleeps() const { return resume_at > run_time() && !awaits_version_after; }
 };
+
+inline std::uint64_t sum_of_versions(std::span<const versioned_task> leaders) {
+  std::uint64_t sum = 0;
+  for (const versioned_task& each : leaders) {
+    sum += each.version;
+  }
+  return sum;
+}
 
 /// The flow's record of one instance.
 struct actor_cell {

@@ -216,6 +216,10 @@ bool commit_group_epochs::is_due_to_close(const stage_flow& stage) {
     cut_.delayed_until = cut_.ordered_at + cost;
     return false;
   }
+  // What it answers must be in the same commit as what its askers make of that.
+  if (!stage.planned.askers.empty() && stage.planned.has_effects) {
+    return false;
+  }
   const bool is_full = stage.gate.would_fill(stage.queue.limit());
   // What it promoted in a drain would be done after the last commit, and so again by a resume.
   if (since > router_.now() || (cut_.drains && !cut_.close_until && !is_full)) {

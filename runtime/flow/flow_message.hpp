@@ -93,6 +93,23 @@ struct flow_message {
     std::uint64_t pause = 0;
   };
 
+  /// About a loop that has a `max_lag`. All but a credit go to the leader's node.
+  struct lag_notice {
+    enum class kind : std::uint8_t {
+      /// The sender's instances of the follower have this version.
+      has_version,
+      /// The sender has no more of the leader's other inputs to deliver.
+      side_inputs_ended,
+      /// The gate has ended at this position.
+      gate_ended,
+      /// To the gate: it may let in the tasks before this position.
+      credit,
+    };
+    stage_id leader = 0;
+    kind what = kind::credit;
+    std::uint64_t value = 0;
+  };
+
   std::vector<publication> publications;
   std::vector<publication_receipt> receipts;
   std::vector<delivery> deliveries;
@@ -107,6 +124,8 @@ struct flow_message {
   std::vector<last_round> last_rounds;
   std::vector<order_pause> pauses;
   std::vector<resume_request> resume_requests;
+  std::vector<addressed_answer> answers;
+  std::vector<lag_notice> lag_notices;
   std::vector<epoch_order> epoch_orders;
   std::vector<epoch_report> epoch_reports;
   std::vector<node_snapshot> snapshots;

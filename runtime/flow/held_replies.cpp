@@ -8,7 +8,7 @@ namespace spillway {
 
 bool held_replies::are_needed(const plan& planned, stage_id stage) {
   const planned_stage& reply = planned.stages[stage];
-  if (reply.uses != "reply" || std::ranges::any_of(planned.stages, [&](const planned_stage& each) {
+  if (!reply.is_reply() || std::ranges::any_of(planned.stages, [&](const planned_stage& each) {
         return each.commit_group == reply.commit_group && each.has_unsaved_state();
       })) {
     return false;
@@ -16,7 +16,7 @@ bool held_replies::are_needed(const plan& planned, stage_id stage) {
   std::vector<bool> has_state_behind(stage + 1);
   for (stage_id id = 0; id <= stage; ++id) {
     const planned_stage& each = planned.stages[id];
-    has_state_behind[id] = (each.reply && each.kind.is_stateful) ||
+    has_state_behind[id] = (each.reply && (each.kind.is_stateful || each.asks_for_effects)) ||
                            std::ranges::any_of(each.inputs, [&](stage_id input) -> bool {
                              return has_state_behind[input];
                            });
@@ -50,9 +50,9 @@ std::vector<task_envelope> held_replies::release(std::uint64_t epoch) {
       held_, [&](const task_envelope& each) { return each.epoch > epoch; });
   std::vector<task_envelope> released;
   for (task_envelope& answer : free) {
-    const auto request = under_way_.extract(request_number(answer.item).value_or(0));
-    if (request && !request.mapped()) {
-      restored_.emplace(request.key(), std::move(answer.item));
+    const auto request = under_way_.find(request_number(answer.item).value_or(0));
+    if (request != under_way_.end() && !request->second) {
+      restored_.emplace(request->first, std::move(answer.item));
     } else {
       released.push_back(std::move(answer));
     }
@@ -76,10 +76,14 @@ bool held_replies::is_under_way(const task& request) {
   return found != under_way_.end();
 }
 
-const task* held_replies::answer_to(const task& request) const {
-  const auto number = restored_.empty() ? std::nullopt : request_number(request);
-  const auto found = number ? restored_.find(*number) : restored_.end();
-  return found != restored_.end() ? &found->second : nullptr;
+batch held_replies::answers_to(const task& request) const {
+  batch answers;
+  if (const auto number = restored_.empty() ? std::nullopt : request_number(request)) {
+    for (auto [found, last] = restored_.equal_range(*number); found != last; ++found) {
+      answers.push_back(found->second);
+    }
+  }
+  return answers;
 }
 
 }  // namespace spillway

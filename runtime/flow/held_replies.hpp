@@ -25,8 +25,8 @@ class held_replies {
   std::vector<task_envelope> release(std::uint64_t epoch);
   [[nodiscard]] std::size_t size() const { return held_.size(); }
 
-  /// Null unless it was committed before the last recovery.
-  [[nodiscard]] const task* answer_to(const task& request) const;
+  /// What was committed for it before the last recovery: its answer, or pieces of that.
+  [[nodiscard]] batch answers_to(const task& request) const;
   /// A recovery has restored this task, so its request is not to be run from the start.
   void expect_answer_from(const task& restored);
   /// For a request that has come. True if restored tasks will answer it.
@@ -35,7 +35,7 @@ class held_replies {
  private:
   std::vector<task_envelope> held_;
   /// By the number of the request.
-  std::map<std::uint64_t, task> restored_;
+  std::multimap<std::uint64_t, task> restored_;
   /// The requests of restored tasks, each with whether the server has sent it again. Until then
   /// the server would ignore its answer.
   std::map<std::uint64_t, bool> under_way_;

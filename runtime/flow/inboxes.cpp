@@ -7,21 +7,17 @@
 namespace spillway {
 namespace {
 
-std::uint64_t position_of(const restore_point* restored, stage_id source) {
-  const saved_stage* saved = saved_for(restored, source);
-  return saved != nullptr ? saved->position : 0;
-}
-
-std::vector<order_front> first_fronts(const plan& whole, stage_id orderer,
-                                      const restore_point* restored, const open_work& open) {
+std::vector<order_front> first_fronts(const task_router& router, stage_id orderer,
+                                      const open_work& open) {
   if (const auto committed = open.fronts.find(orderer); committed != open.fronts.end()) {
     return committed->second;
   }
   std::vector<order_front> fronts;
   for (stage_id id = 0; id < orderer; ++id) {
-    const planned_stage& stage = whole.stages[id];
-    if (stage.kind.is_source && std::ranges::binary_search(stage.ordered_by, orderer)) {
-      const std::uint64_t position = position_of(restored, id);
+    const planned_stage& stage = router[id].planned;
+    if ((stage.kind.is_source || stage.gates_for == orderer) &&
+        std::ranges::binary_search(stage.ordered_by, orderer)) {
+      const std::uint64_t position = router[id].position;
       fronts.push_back({id, position, joint_before(id, position)});
     }
   }
@@ -33,7 +29,10 @@ std::unique_ptr<instance_inbox> make_last_inbox(task_router& router, stage_flow&
   const planned_stage& planned = stage.planned;
   const saved_stage* saved = saved_for(restored, stage.id);
   if (planned.kind.is_source) {
-    return make_source_inbox(router, stage, position_of(restored, stage.id));
+    return make_source_inbox(router, stage);
+  }
+  if (planned.gates_for) {
+    return make_gate_inbox(router, stage);
   }
   const bool has_ended = saved != nullptr && saved->finished;
   if (planned.key && !has_ended) {
@@ -60,9 +59,8 @@ void make_inboxes(task_router& router, stage_flow& stage, const restore_point* r
     chain.insert(chain.begin(), make_gathered_inbox(router, stage, *chain.front()));
   }
   if (stage.sorts && stage.planned.ordered) {
-    chain.insert(chain.begin(),
-                 make_ordered_inbox(router, stage, *chain.front(),
-                                    first_fronts(router.planned(), stage.id, restored, open)));
+    chain.insert(chain.begin(), make_ordered_inbox(router, stage, *chain.front(),
+                                                   first_fronts(router, stage.id, open)));
   }
   stage.bypasses_queue = chain.size() == 1 && stage.last->bypasses_queue();
 }

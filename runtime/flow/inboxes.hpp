@@ -26,7 +26,8 @@ std::unique_ptr<instance_inbox> make_keyed_inbox(task_router& router, stage_flow
 /// Every replica takes a part of each round.
 std::unique_ptr<instance_inbox> make_replicated_inbox(task_router& router, stage_flow& stage);
 /// There is no input, and the instance is called whenever its outputs have room.
-std::unique_ptr<instance_inbox> make_source_inbox(task_router& router, stage_flow& stage,
-                                                  std::uint64_t position);
+std::unique_ptr<instance_inbox> make_source_inbox(task_router& router, stage_flow& stage);
+/// Tasks enter a loop as its `max_lag` allows.
+std::unique_ptr<instance_inbox> make_gate_inbox(task_router& router, stage_flow& stage);
 
 }  // namespace spillway

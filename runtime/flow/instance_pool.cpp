@@ -36,7 +36,7 @@ void instance_pool::index(std::size_t number) {
   const run_time unsuspended = cell.completed.empty() ? standing.timer_at : run_time();
   due_.set(number, own.running ? never : standing.resume_at ? cell.resumes_at() : unsuspended);
   awaiting_ -= own.awaits_outside ? 1 : 0;
-  own.awaits_outside = standing.deferred > 0 || (!own.running && standing.resume_at > run_time());
+  own.awaits_outside = standing.deferred > 0 || (!own.running && standing.sleeps());
   awaiting_ += own.awaits_outside ? 1 : 0;
 }
 

@@ -10,7 +10,8 @@ namespace spillway {
 namespace {
 
 std::size_t awaits_outside(const actor_cell& cell) {
-  return cell.standing.resume_at || cell.standing.deferred > 0 ? 1 : 0;
+  const actor_standing& standing = cell.standing;
+  return (standing.resume_at && !standing.awaits_version_after) || standing.deferred > 0 ? 1 : 0;
 }
 
 template <class Schedule>

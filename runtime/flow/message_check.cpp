@@ -24,6 +24,8 @@ class checker {
     check_all(said.replica_batches);
     check_all(said.last_rounds);
     check_all(said.pauses);
+    check_all(said.answers);
+    check_all(said.lag_notices);
     check_all(said.epoch_orders);
     check_all(said.epoch_reports);
     check_all(said.snapshots);
@@ -51,7 +53,7 @@ class checker {
 
   void check(const flow_message::delivery& said) const {
     const planned_stage& stage = stages_[said.stage];
-    expect(!stage.inputs.empty() && std::ranges::binary_search(intake_ranks(stage), receiver_),
+    expect(!stage.kind.is_source && std::ranges::binary_search(intake_ranks(stage), receiver_),
            "tasks", said.stage);
     check_all(said.envelopes);
   }
@@ -83,6 +85,20 @@ class checker {
   void check(const flow_message::order_pause& said) const {
     const planned_stage& stage = stages_[said.orderer];
     expect(stage.ordered && stage.hosts.front() == sender_, "a pause", said.orderer);
+  }
+
+  void check(const addressed_answer& said) const {
+    expect(
+        !stages_[said.to.stage].asks.empty() && said.to.device < plan_.cluster.devices(receiver_),
+        "an answer", said.to.stage);
+  }
+
+  void check(const flow_message::lag_notice& said) const {
+    const planned_stage& leader = stages_[said.leader];
+    const bool is_credit = said.what == flow_message::lag_notice::kind::credit;
+    expect(leader.has_bounded_loop() &&
+               (is_credit ? stages_[leader.loop->gate] : leader).hosts.front() == receiver_,
+           "news of a loop", said.leader);
   }
 
   void check(const epoch_order& said) const {

@@ -13,7 +13,7 @@ namespace {
 /// What a live source has emitted cannot be had again.
 constexpr duration worth_of_live_tasks = std::chrono::seconds(30);
 
-bool takes_requests(const planned_stage& stage) { return stage.uses == "http"; }
+bool takes_requests(const planned_stage& stage) { return stage.takes_requests(); }
 bool is_other_live_source(const planned_stage& stage) {
   return stage.kind.traits.live && !takes_requests(stage);
 }

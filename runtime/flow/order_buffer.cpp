@@ -15,7 +15,7 @@ void order_buffer::add(task_envelope arrived) {
   order_front* const front = span ? front_at(span->from) : nullptr;
   waiting_ = waiting_ + queue_size{1, arrived.bytes};
   if (front != nullptr || (!span && early_.empty())) {
-    release(std::move(arrived));
+    release(std::move(arrived), front);
   } else {
     if (span) {
       early_.emplace(span->from, early_task{std::move(arrived), span->to, ++arrivals_});
@@ -64,7 +64,7 @@ void order_buffer::advance(order_front& front, std::uint64_t joint) {
       joint = early.mapped().to;
 
       early_arrivals_.erase(early.mapped().arrival);
-      release(std::move(early.mapped().content));
+      release(std::move(early.mapped().content), &front);
     } else {
       break;
     }
@@ -72,11 +72,14 @@ void order_buffer::advance(order_front& front, std::uint64_t joint) {
   for (; !sourceless_.empty() &&
          (early_.empty() || sourceless_.front().first < *early_arrivals_.begin());
        sourceless_.pop_front()) {
-    release(std::move(sourceless_.front().second));
+    release(std::move(sourceless_.front().second), nullptr);
   }
 }
 
-void order_buffer::release(task_envelope waited) {
+void order_buffer::release(task_envelope waited, const order_front* front) {
+  if (on_release) {
+    on_release(waited, front);
+  }
   --waiting_.tasks;
   waiting_.bytes -= waited.bytes;
   std::erase_if(waited.spans, [&](const order_span& span) { return span.orderer == orderer_; });

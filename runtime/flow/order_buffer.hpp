@@ -33,6 +33,9 @@ class order_buffer {
   void add(task_envelope arrived);
   void add(const order_span& gap);
 
+  /// If set, it sees each task that is released, and the front that stands at it, if any.
+  std::function<void(const task_envelope&, const order_front*)> on_release;
+
   /// What is in order, for the caller to take.
   [[nodiscard]] task_line& released() { return released_; }
   /// What waits for an earlier task.
@@ -58,7 +61,7 @@ class order_buffer {
 
   order_front* front_at(std::uint64_t joint);
   void advance(order_front& front, std::uint64_t joint);
-  void release(task_envelope waited);
+  void release(task_envelope waited, const order_front* front);
 
   stage_id orderer_;
   std::vector<order_front> fronts_;

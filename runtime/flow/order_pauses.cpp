@@ -84,9 +84,10 @@ bool order_pauses::holds_back(const stage_flow& stage, device_id device,
       return true;
     }
     const std::vector<order_front>& fronts = pause.asked.fronts;
-    const auto front = std::ranges::find(fronts, planned.inputs.front(), &order_front::source);
-    if (planned.inputs.size() == 1 && front != fronts.end() && !stage.sorts &&
-        !takes_rounds(planned)) {
+    const auto front = planned.inputs.size() == 1 && planned.askers.empty()
+                           ? std::ranges::find(fronts, planned.inputs.front(), &order_front::source)
+                           : fronts.end();
+    if (front != fronts.end() && !stage.sorts && !takes_rounds(planned)) {
       return is_ahead_of_front(stage, *front, suspended);
     }
     return suspended != nullptr && suspended->index > furthest_index(fronts) &&

@@ -19,7 +19,11 @@ class ordered_inbox final : public inbox {
  public:
   ordered_inbox(task_router& router, stage_flow& stage, inbox& next,
                 std::vector<order_front> fronts)
-      : inbox(router, stage), next_(next), buffer_(stage.id, std::move(fronts)), pause_{stage.id} {}
+      : inbox(router, stage), next_(next), buffer_(stage.id, std::move(fronts)), pause_{stage.id} {
+    if (stage.planned.has_bounded_loop()) {
+      open_window();
+    }
+  }
 
   void add(std::span<task_envelope> together) override {
     for (task_envelope& each : together) {
@@ -33,6 +37,9 @@ class ordered_inbox final : public inbox {
   }
 
   void review() override {
+    if (window_) {
+      return;
+    }
     const std::vector<order_front>& fronts = buffer_.fronts();
     queue_size limit = stage().queue.limit();
     limit.tasks = stage().planned.queue_tasks.value_or(std::max(limit.tasks, usual_buffer_tasks));
@@ -85,7 +92,26 @@ class ordered_inbox final : public inbox {
   }
 
  private:
+  void open_window() {
+    const planned_stage& planned = stage().planned;
+    const order_front& gate = buffer_.fronts().front();
+    stage().window = &window_.emplace(
+        *planned.loop->max_lag,
+        planned.replicated ? planned.replicas * planned.batch : planned.batch_least, gate.index,
+        router()[gate.source].position);
+    buffer_.on_release = [this](const task_envelope& input, const order_front* at) {
+      // A group is one input, and its parts come one after another.
+      const auto mark = std::ranges::find(input.marks, stage().id, &group_mark::gatherer);
+      if (mark == input.marks.end() || std::exchange(last_group_, mark->group) != mark->group) {
+        window_->add_input(at != nullptr ? std::optional(at->index) : std::nullopt);
+      }
+    };
+  }
+
   void pass_on() {
+    if (window_) {
+      window_->resolve_until(buffer_.fronts().front().index);
+    }
     while (!buffer_.released().is_empty()) {
       task_envelope in_order = buffer_.released().pop();
       next_.add({&in_order, 1});
@@ -98,6 +124,9 @@ class ordered_inbox final : public inbox {
   flow_message::order_pause pause_;
   /// Where a request to resume ended the last pause.
   std::vector<order_front> excused_fronts_;
+  /// For a leader that is under a `max_lag`. That bounds the buffer, so it needs no pauses.
+  std::optional<lag_window> window_;
+  std::optional<std::uint64_t> last_group_;
 };
 
 }  // namespace

@@ -53,6 +53,9 @@ peer_links::window peer_links::window_for(stage_id stage, const task_queue& queu
   if (!spills(planned)) {
     return {{quotient(queue.limit().tasks, senders), bytes}};
   }
+  if (planned.is_resident) {
+    return {{planned.concurrency, bytes}};
+  }
   const std::size_t ahead = task_cost > 0ns ? quotient(work_ahead, task_cost) : 0;
   const bool batches_blocks = planned.gets_blocks && planned.blocks == block_use::columns;
   return {{queue.limit().tasks, bytes},
@@ -168,6 +171,17 @@ bool peer_links::spill(stage_id stage, task_queue& queue, local_pace pace, run_t
   return queue.movable() < before;
 }
 
+bool peer_links::spread(stage_id stage, task_envelope& moved, const task_queue& queue,
+                        std::size_t load) {
+  const std::optional<int> peer = least_crowded(stage, queue, {}, false);
+  if (!peer || crowding(stage, *peer, 1) * plan_.stages[stage].guaranteed[rank_] >=
+                   static_cast<double>(load + 1)) {
+    return false;
+  }
+  deliver(stage, *peer, std::move(moved));
+  return true;
+}
+
 void peer_links::owe(int peer, stage_id stage, std::size_t bytes) {
   if (links_[stage][peer].owed.tasks++ == 0) {
     agendas_[stage].owed.push_back(peer);
@@ -189,9 +203,12 @@ void peer_links::pay(stage_id stage, std::size_t backlog, step_costs costs) {
   };
   std::ranges::for_each(due.owed, tell);
   due.owed.clear();
+  const bool has_fallen = backlog < std::exchange(due.backlog_told, backlog);
   if (backlog == 0) {
     std::ranges::for_each(due.told_busy, tell);
     due.told_busy.clear();
+  } else if (has_fallen && plan_.stages[stage].is_resident) {
+    std::ranges::for_each(due.told_busy, tell);
   }
 }
 

@@ -35,6 +35,10 @@ class peer_links {
   /// Sends the tasks that another node would begin sooner.
   bool spill(stage_id stage, task_queue& queue, local_pace pace, run_time now);
 
+  /// For an engine, which takes many tasks at once and slows with each: sends the task to a node
+  /// that has fewer than `load`, if there is one.
+  bool spread(stage_id stage, task_envelope& moved, const task_queue& queue, std::size_t load);
+
   /// Sends on the tasks whose keys are that peer's, as far as its window allows.
   bool forward(stage_id stage, int peer, task_line& tasks, const task_queue& queue);
 
@@ -79,6 +83,7 @@ class peer_links {
     std::vector<int> told_busy;
     /// Where the search for the least crowded begins, among the stage's entry ranks.
     std::size_t next_asked = 0;
+    std::size_t backlog_told = 0;
   };
 
   /// What one of a stage's links may have in flight.

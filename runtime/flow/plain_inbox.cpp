@@ -140,7 +140,7 @@ bool plain_inbox::batch_can_go(device_id device, run_time now) const {
   if (stage().checkpointed && stage().commit_group.life == commit_group_life::draining) {
     return false;
   }
-  return stage().arrivals_have_ended() || stage().must_flush() ||
+  return stage().arrivals_have_ended() || stage().must_flush() || stage().takes_short_batch ||
          short_batch_due(stage().planned, first_ready(), stage().instances[device].step_cost()) <=
              now;
 }

@@ -9,8 +9,7 @@ namespace {
 /// A source closes an epoch as soon as that is cut, and is saved in the middle of `produce`.
 class source_inbox final : public pooled_inbox {
  public:
-  source_inbox(task_router& router, stage_flow& stage, std::uint64_t position)
-      : pooled_inbox(router, stage), position_(position) {}
+  using pooled_inbox::pooled_inbox;
 
   [[nodiscard]] queue_size backlog() const override { return {}; }
   [[nodiscard]] std::optional<std::string> awaited() const override {
@@ -41,7 +40,7 @@ class source_inbox final : public pooled_inbox {
     if (is_working && (is_cut_short || (is_producing_ && !suspended))) {
       return commit_group.cutting ? std::nullopt : make(call::finish);
     }
-    if ((commit_group.is_draining() && is_working) ||
+    if (((commit_group.is_draining() || !stage().has_credit()) && is_working) ||
         router().pauses().is_paused(stage(), device, nullptr)) {
       return std::nullopt;
     }
@@ -53,11 +52,14 @@ class source_inbox final : public pooled_inbox {
 
   void fill(step_batch& work) override {
     is_producing_ = is_producing_ || work.begins_with == step_batch::call::produce;
+    if (stage().planned.gates_for && stage().has_credit()) {
+      work.room_tasks = std::min(work.room_tasks, stage().credit - stage().position);
+    }
     add_turn({&cell_for(work, {}), work.begins_with}, work);
   }
 
   void count(step_batch_results& results, const step_batch& /*work*/) override {
-    position_ += results.emitted;
+    stage().position += results.emitted;
     if (results.replay_digest) {
       digest_ = std::exchange(results.replay_digest, std::nullopt);
     }
@@ -75,7 +77,7 @@ class source_inbox final : public pooled_inbox {
   void begin_saving() override {
     pooled_inbox::begin_saving();
     stage().snapshot.set_finished(stage().life == stage_life::finished);
-    stage().snapshot.set_position(position_);
+    stage().snapshot.set_position(stage().position);
     if (const auto digest = std::exchange(digest_, std::nullopt)) {
       stage().snapshot.add(save_replay_digest(*digest));
     }
@@ -92,17 +94,14 @@ class source_inbox final : public pooled_inbox {
 
   /// Its `produce` has been called.
   bool is_producing_ = false;
-  /// How many tasks it has emitted.
-  std::uint64_t position_;
-  /// Of those, if that has changed since it was saved.
+  /// Of the tasks that it has emitted, if that has changed since it was saved.
   std::optional<std::uint64_t> digest_;
 };
 
 }  // namespace
 
-std::unique_ptr<instance_inbox> make_source_inbox(task_router& router, stage_flow& stage,
-                                                  std::uint64_t position) {
-  return std::make_unique<source_inbox>(router, stage, position);
+std::unique_ptr<instance_inbox> make_source_inbox(task_router& router, stage_flow& stage) {
+  return std::make_unique<source_inbox>(router, stage);
 }
 
 }  // namespace spillway

@@ -30,7 +30,7 @@ bool takes_epochs_in_order(const planned_stage& stage) {
 // A request that may have changed some state must not be run from its start again.
 bool forgets_requests(const plan& whole, stage_id id) {
   const planned_stage& stage = whole.stages[id];
-  const std::optional<stage_id> reply = stage.uses == "reply" ? id : stage.reply;
+  const std::optional<stage_id> reply = stage.is_reply() ? id : stage.reply;
   return reply && !held_replies::are_needed(whole, *reply);
 }
 
@@ -54,12 +54,13 @@ stage_flow::stage_flow(const plan& whole, stage_id own_id, int rank,
       checkpointed(restored != nullptr && planned.kind.is_stateful && planned.runs_on(rank) &&
                    !has_ended(restored, id)),
       passes_steps(!planned.kind.is_stateful && !planned.kind.is_source && !takes_rounds(planned)),
-      open_inputs(planned.inputs.size()),
+      open_inputs(planned.inputs.size() + planned.askers.size()),
       undrained_peers(whole.nodes() - 1),
       gate(live, hosted && takes_epochs_in_order(planned), open_tasks(whole, id, rank, restored)),
       instances(whole.cluster.devices(rank)),
       published(planned.outputs.size()),
       versions_used(planned.outputs.size()),
+      version_jumps(planned.outputs.size()),
       snapshot(id, planned.key.has_value()),
       is_alone_(whole.nodes() == 1),
       forgets_requests_(forgets_requests(whole, id)) {
@@ -79,6 +80,7 @@ stage_flow::stage_flow(const plan& whole, stage_id own_id, int rank,
 
 void stage_flow::restore_versions(const restore_point& restored) {
   if (const saved_stage* saved = saved_for(&restored, id)) {
+    position = saved->position;
     for (const auto& [output, latest] : saved->published) {
       published[output] = latest;
     }
@@ -89,6 +91,7 @@ void stage_flow::restore_versions(const restore_point& restored) {
       versions_used[output] = used->second;
       if (std::uint64_t& version = published[output].version;
           version > 0 && version < used->second) {
+        version_jumps[output] = used->second + 1 - version;
         version = used->second + 1;
       }
     }
@@ -128,6 +131,20 @@ std::size_t stage_flow::waiting() const {
   return total;
 }
 
+std::size_t stage_flow::load() const {
+  std::size_t total = queue.size().tasks + queue.held();
+  for (const instance_pool& pool : instances) {
+    for (const instance_pool::instance& each : pool.all()) {
+      total += each.cell->standing.deferred + (each.running ? 1 : 0);
+    }
+  }
+  return total;
+}
+
+bool stage_flow::forgets(const task& open) const {
+  return (forgets_requests_ && request_number(open)) || (!planned.has_effects && is_question(open));
+}
+
 bool stage_flow::arrivals_have_ended() const {
   return life != stage_life::open && undrained_peers == 0 && queue.is_exhausted() &&
          gate.held().since == never && (!replies || replies->size() == 0) &&
@@ -156,7 +173,7 @@ task_distance stage_flow::distance_of(const task_envelope& open) const {
 }
 
 void stage_flow::record_open(task_envelope& late, open_tasks::place at) {
-  if (forgets_requests_ && request_number(late.item)) {
+  if (forgets(late.item)) {
     for (const order_span& span : late.spans) {
       gate.open().add(span);
     }

@@ -10,6 +10,7 @@
 #include "runtime/flow/held_replies.hpp"
 #include "runtime/flow/inbox.hpp"
 #include "runtime/flow/instance_pool.hpp"
+#include "runtime/flow/lag_window.hpp"
 #include "runtime/flow/stage_snapshot.hpp"
 
 namespace spillway {
@@ -73,6 +74,13 @@ struct stage_flow {
   /// A drain completes its part-filled batches. Those of a stage that saves are committed instead.
   [[nodiscard]] bool must_flush() const { return commit_group.is_draining() && !checkpointed; }
 
+  /// False for the gate of a loop, while that may take no further task.
+  [[nodiscard]] bool has_credit() const { return !planned.gates_for || position < credit; }
+  /// The tasks that wait for it here or are under way.
+  [[nodiscard]] std::size_t load() const;
+
+  /// A commit need not hold the task, since whoever wants it will send it again.
+  [[nodiscard]] bool forgets(const task& open) const;
   /// Its gate has closed, and the task `is_late`.
   void record_open(task_envelope& late, open_tasks::place at = open_tasks::place::last);
 
@@ -114,7 +122,20 @@ struct stage_flow {
   std::vector<versioned_task> published;
   /// Versions that were seen before a recovery, which are not given again.
   std::vector<std::uint64_t> versions_used;
+  /// By output: how far a recovery has moved the committed version.
+  std::vector<std::uint64_t> version_jumps;
+  /// The instances that wait for a newer version of something that it follows.
+  std::vector<actor_address> awaiting_version;
   stage_snapshot snapshot;
+
+  /// For a source or the gate of a loop: the tasks that it has emitted, and for a gate, the number
+  /// that it may reach.
+  std::uint64_t position = 0;
+  std::uint64_t credit = 0;
+  /// For a leader that is under a `max_lag`, on the node of its input.
+  lag_window* window = nullptr;
+  bool takes_short_batch = false;
+
   /// The calls under way that `count_calls` has heard of, by epoch.
   std::map<std::uint64_t, int> calls;
 

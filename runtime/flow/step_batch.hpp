@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/base/quotient.hpp"
+#include "runtime/data/question_field.hpp"
 #include "runtime/flow/actor_cell.hpp"
 #include "runtime/flow/task_envelope.hpp"
 
@@ -34,12 +35,17 @@ struct input_note {
   enum class state : std::uint8_t {
     unfinished,
     /// Another step on it might give other outputs, or in another order, so a commit cannot hold
-    /// only the first of them.
+    /// only the first of them. The same holds for a question that has had effects.
     partly_emitted,
     finished,
   };
   task_envelope input;
   state is = state::unfinished;
+};
+
+struct addressed_answer {
+  return_address to;
+  detail::answer content;
 };
 
 /// What a step batch has yielded so far.
@@ -49,6 +55,7 @@ struct step_batch_results {
   std::vector<std::pair<std::size_t, task>> publications;
   std::vector<group_mark> spent_marks;
   std::vector<order_span> gaps;
+  std::vector<addressed_answer> answers;
   /// One for each task completed.
   std::vector<duration> latencies;
   std::size_t emitted = 0;

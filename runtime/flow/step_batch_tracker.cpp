@@ -1,13 +1,17 @@
 #include "runtime/flow/step_batch_tracker.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <iterator>
 #include <limits>
 #include <ranges>
 #include <utility>
 
+#include "runtime/base/counted.hpp"
 #include "runtime/base/quotient.hpp"
 #include "runtime/data/lineage.hpp"
+#include "runtime/data/version_stamps.hpp"
 #include "runtime/flow/block_size.hpp"
 
 namespace spillway {
@@ -60,6 +64,28 @@ void count_by_epoch(stage_flow& stage, const step_batch_results& results) {
   }
 }
 
+std::uint64_t own_version(const stage_flow& leader) {
+  return leader.published[leader.planned.loop->followed.output].version;
+}
+
+/// Of all replicas, it is the first that publishes.
+bool is_first_instance(const stage_flow& stage, const step_batch& work) {
+  return work.instance == 0 &&
+         work.device == stage.planned.assignments[stage.planned.hosts.front()].front().device;
+}
+
+void tell_window(stage_flow& leader, const step_batch& work) {
+  std::uint64_t tasks = 0;
+  for (const auto& [epoch, retired] : work.results.retired) {
+    tasks += retired;
+  }
+  if (tasks > 0 && is_first_instance(leader, work)) {
+    leader.window->end_step(leader.planned.gather ? 1 : tasks * leader.planned.replicas,
+                            own_version(leader));
+    leader.takes_short_batch = false;
+  }
+}
+
 }  // namespace
 
 void step_batch_tracker::begin(stage_flow& stage, next_call chosen, step_batch& work) {
@@ -83,6 +109,9 @@ void step_batch_tracker::begin(stage_flow& stage, next_call chosen, step_batch& 
   size_step_batch(stage, work);
   pool.begin(work);
   stage.last->fill(work);
+  if (stage.planned.loop && !work.inputs.empty() && !stage.planned.key) {
+    check_lag(stage, work);
+  }
   if (work.tracks_inputs) {
     in_steps_[stage.id].running.push_back(&work);
   }
@@ -99,6 +128,37 @@ void step_batch_tracker::size_step_batch(const stage_flow& stage, step_batch& wo
   work.room_tasks = std::max<std::size_t>(quotient(room.tasks, claimants), 1);
   work.room_bytes = std::max<std::size_t>(quotient(room.bytes, claimants), 1);
   work.most_steps = per_step_batch(stage.instances[work.device].step_cost());
+  // Each step of a leader may age the inputs of the next.
+  if (stage.planned.loop) {
+    work.most_steps = work.room_tasks = 1;
+  }
+}
+
+void step_batch_tracker::check_lag(stage_flow& leader, step_batch& work) {
+  const feedback_loop& loop = *leader.planned.loop;
+  const std::uint64_t version = own_version(leader);
+  const std::size_t refused = std::erase_if(work.inputs, [&](const task_envelope& input) {
+    const auto stamp = stamp_of(input.item, loop.followed.name);
+    const std::uint64_t lag = version - std::min(version, stamp.value_or(version));
+    if (lag <= loop.max_lag.value_or(lag)) {
+      progress_.stages[leader.id].lag.merge({stamp ? 1U : 0U, lag, lag});
+      return false;
+    }
+    router_.refuse(
+        leader, input,
+        fmt::format("it is {} old, and `max_lag` is {}. More tasks have come of one input "
+                    "of \"{}\" than were foreseen or fit in a batch, or a step has made more "
+                    "versions than any before. Raise `batch` or `max_lag`, or have such tasks "
+                    "skipped with `on_failure`.",
+                    counted(lag, "version"), *loop.max_lag, router_[loop.follower].planned.name));
+    return true;
+  });
+  work.turns.back().inputs_end = work.inputs.size();
+  if (leader.window != nullptr && is_first_instance(leader, work)) {
+    leader.window->drop(leader.planned.gather ? std::size_t{work.inputs.empty()}
+                                              : refused * leader.planned.replicas);
+    leader.window->begin_step(version);
+  }
 }
 
 void step_batch_tracker::recall(step_batch& work) {
@@ -188,6 +248,10 @@ void step_batch_tracker::end_turn(const step_batch& work, step_batch::turn& ende
   actor_cell& cell = *ended.cell;
   if (ended.standing) {
     cell.standing = *std::move(ended.standing);
+    if (const auto sum = cell.standing.awaits_version_after) {
+      router_.await_version(
+          stage, {stage.id, work.device, work.instance, stage.planned.key ? cell.name : ""}, *sum);
+    }
   }
   // Those that it has not taken are in reverse, and came before any others.
   cell.completed.insert(cell.completed.begin(), std::make_move_iterator(ended.notices.rbegin()),
@@ -204,6 +268,9 @@ void step_batch_tracker::absorb(step_batch& work) {
   stage.last->count(results, work);
   for (auto& [output, value] : results.publications) {
     router_.publish(stage, output, std::move(value));
+  }
+  if (stage.window != nullptr) {
+    tell_window(stage, work);
   }
   count_by_epoch(stage, results);
   deliver(stage, results);
@@ -236,6 +303,12 @@ void step_batch_tracker::deliver(stage_flow& stage, step_batch_results& results)
   }
   for (const stage_id consumer : stage.consumers) {
     router_.changed(consumer);
+  }
+  for (const stage_id asked : stage.planned.asks) {
+    router_.changed(asked);
+  }
+  for (addressed_answer& answer : std::exchange(results.answers, {})) {
+    router_.send_answer(std::move(answer));
   }
   if (stage.planned.reply) {
     router_.changed(*stage.planned.reply);
@@ -318,8 +391,9 @@ bool step_batch_tracker::try_to_close(stage_flow& stage) {
       older.push_back(&each);
     }
   }
-  if (std::ranges::any_of(older, [](const unfinished_input* each) {
-        return each->note.is == input_note::state::partly_emitted;
+  if (std::ranges::any_of(older, [&](const unfinished_input* each) {
+        return each->note.is == input_note::state::partly_emitted &&
+               !stage.forgets(each->note.input.item);
       })) {
     return false;
   }

@@ -43,6 +43,7 @@ class step_batch_tracker {
   };
 
   void size_step_batch(const stage_flow& stage, step_batch& work) const;
+  void check_lag(stage_flow& leader, step_batch& work);
   void take_notes(step_batch& work);
   void take_back(step_batch& work, bool ended);
   void put_back(const step_batch& work, actor_cell& cell, task_envelope returned);

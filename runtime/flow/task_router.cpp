@@ -10,6 +10,7 @@
 #include "runtime/data/block.hpp"
 #include "runtime/data/lineage.hpp"
 #include "runtime/data/request_field.hpp"
+#include "runtime/data/version_stamps.hpp"
 #include "runtime/flow/block_size.hpp"
 #include "runtime/flow/inboxes.hpp"
 
@@ -66,6 +67,9 @@ task_router::task_router(const plan& planned, int rank, node_progress& progress,
       }
     }
     stage.queue.set_limit(limit_for(stage));
+    if (stage.planned.has_bounded_loop()) {
+      relays_.emplace_back(*this, stage.id);
+    }
   }
   for (const order_span& gap : open.gaps) {
     if (stages_[gap.orderer].sorts) {
@@ -144,10 +148,28 @@ void task_router::restore_task(stage_flow& stage, task_envelope restored, int fr
         "Undo the change to it, or start a new run.",
         stage.planned.name));
   }
+  if (is_question(restored.item)) {
+    forget_asker(restored.item);
+  }
+  renumber_stamps(restored.item);
   restored.queued_at = now_;
   restored.recorded_in = 0;
   stage.live.add(restored.epoch = stage.gate.epoch(), 1);
   arrive(stage, {std::move(restored), from, stage.id});
+}
+
+// So that within a loop, the difference of two versions is still their distance.
+void task_router::renumber_stamps(task& restored) const {
+  for (const stage_flow& leader : stages_) {
+    if (!leader.planned.loop) {
+      continue;
+    }
+    const auto& [stage, output, name] = leader.planned.loop->followed;
+    if (const auto stamp = stamp_of(restored, name)) {
+      set_stamp(restored, name,
+                std::min(*stamp + leader.version_jumps[output], leader.published[output].version));
+    }
+  }
 }
 
 // The lane of a source that only waits keeps its own time.
@@ -219,6 +241,10 @@ void task_router::arrive(stage_flow& stage, task_queue::entry&& arrived) {
   if (stage.gate.is_late(content.epoch)) {
     stage.gate.late() = stage.gate.late() + queue_size{1, content.bytes};
     stage.record_open(content);
+  }
+  if (stage.planned.is_resident && arrived.from == task_queue::made_here && stage.hosted &&
+      spills(stage.planned) && links_.spread(stage.id, content, stage.queue, stage.load())) {
+    return;
   }
   if (stage.bypasses_queue && arrived.from != task_queue::made_here) {
     stage.last->take_from_peer(std::move(arrived));
@@ -342,14 +368,49 @@ void task_router::pass_reply(stage_flow& reply, task_envelope answer) {
 bool task_router::is_committed_request(const commit_group_status& commit_group,
                                        const task& request) {
   return std::ranges::any_of(commit_group.repliers, [&](stage_id id) {
-    const task* answer = stages_[id].replies->answer_to(request);
-    if (answer != nullptr) {
-      pass_reply(stages_[id], {.item = *answer,
-                               .bytes = detail::task_access::weight_bytes(*answer),
-                               .queued_at = now_});
+    const batch answers = stages_[id].replies->answers_to(request);
+    for (const task& answer : answers) {
+      pass_reply(
+          stages_[id],
+          {.item = answer, .bytes = detail::task_access::weight_bytes(answer), .queued_at = now_});
     }
-    return answer != nullptr || stages_[id].replies->is_under_way(request);
+    return stages_[id].replies->is_under_way(request) || !answers.empty();
   });
+}
+
+void task_router::send_answer(addressed_answer answer) {
+  if (answer.to.rank == rank_) {
+    hear_answer(std::move(answer));
+  } else if (answer.to.rank >= 0 && answer.to.rank < plan_.nodes()) {
+    links_.to(answer.to.rank).answers.push_back(std::move(answer));
+  }
+}
+
+void task_router::hear_answer(addressed_answer answer) {
+  auto& [rank, id, device, instance, key_name, ticket] = answer.to;
+  stage_flow& asker = stages_.at(id);
+  if (!asker.planned.key && instance >= asker.instances.at(device).size()) {
+    throw std::runtime_error("an answer came for an instance that does not exist");
+  }
+  actor_notice notice{.to = {id, device, instance, std::move(key_name)},
+                      .deferral = ticket,
+                      .failure = std::move(answer.content.failure),
+                      .what = actor_notice::kind::answer,
+                      .blames_input = answer.content.blames_input};
+  for (task& output : answer.content.outputs) {
+    notice.outputs.emplace_back("", std::move(output));
+  }
+  asker.last->hear(std::move(notice));
+}
+
+void task_router::await_version(stage_flow& follower, actor_address instance, std::uint64_t sum) {
+  std::vector<versioned_task> leaders;
+  add_leaders(follower, leaders);
+  if (sum_of_versions(leaders) > sum) {
+    follower.last->hear({std::move(instance)});
+  } else {
+    follower.awaiting_version.push_back(std::move(instance));
+  }
 }
 
 void task_router::publish(stage_flow& leader, std::size_t output, task value) {
@@ -362,6 +423,9 @@ void task_router::set_published(stage_flow& leader, std::size_t output, versione
   leader.published[output] = std::move(latest);
   links_.publish(leader.id, output, leader.published[output]);
   for (const stage_id follower : leader.planned.outputs[output].followers) {
+    for (actor_address& instance : std::exchange(stages_[follower].awaiting_version, {})) {
+      stages_[follower].last->hear({std::move(instance)});
+    }
     changed(follower);
   }
 }
@@ -386,7 +450,8 @@ const followed_output* task_router::missing_leader(const stage_flow& stage) cons
 std::optional<stage_id> task_router::blocked_by(const stage_flow& stage) const {
   for (const stage_id consumer : stage.consumers) {
     const stage_flow& next = stages_[consumer];
-    const bool sole = next.planned.inputs.size() == 1 && plan_.nodes() == 1;
+    const bool sole =
+        next.planned.inputs.size() + next.planned.askers.size() == 1 && plan_.nodes() == 1;
     if (!next.planned.drops_oldest &&
         ((sole ? next.queue.is_full() : next.queue.holds_output_of(stage.id)) ||
          next.gate.would_fill(next.queue.limit()))) {
@@ -433,6 +498,12 @@ void task_router::receive(int peer, flow_message& message) {
   for (auto& pause : message.pauses) {
     pauses_.obey(std::move(pause));
   }
+  for (addressed_answer& answer : message.answers) {
+    hear_answer(std::move(answer));
+  }
+  for (const auto& notice : message.lag_notices) {
+    std::ranges::find(relays_, notice.leader, &lag_relay::leader)->hear(peer, notice);
+  }
   for (inbox* each : talking_) {
     each->receive(peer, message);
   }
@@ -451,10 +522,14 @@ bool task_router::exchange() {
       moved = true;
       changed(id);
     }
-    links_.pay(id, stage.queue.movable(), {stage.task_cost(), stage.row_cost()});
+    links_.pay(id, stage.planned.is_resident ? stage.load() : stage.queue.movable(),
+               {stage.task_cost(), stage.row_cost()});
   }
   to_exchange_.clear();
   propagate();
+  for (lag_relay& relay : relays_) {
+    moved = relay.exchange() || moved;
+  }
   return moved;
 }
 
@@ -493,9 +568,11 @@ void task_router::finish(stage_flow& stage) {
   stage.life = stage_life::finished;
   --unfinished_;
   stage.commit_group.has_news = true;
-  for (const stage_id consumer : stage.consumers) {
-    invariant(stages_[consumer].open_inputs-- > 0, "a stage finishes only once");
-    changed(consumer);
+  for (const auto* fed : {&std::as_const(stage.consumers), &stage.planned.asks}) {
+    for (const stage_id consumer : *fed) {
+      invariant(stages_[consumer].open_inputs-- > 0, "a stage finishes only once");
+      changed(consumer);
+    }
   }
   // After an interruption the followers' tasks stay open, for the resumed run.
   for (std::size_t output = 0;

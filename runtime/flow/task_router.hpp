@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/base/invariant.hpp"
+#include "runtime/flow/lag_relay.hpp"
 #include "runtime/flow/order_pauses.hpp"
 #include "runtime/flow/peer_links.hpp"
 #include "runtime/flow/stage_flow.hpp"
@@ -80,6 +81,11 @@ class task_router {
   /// For what a source emits. True if it is a request that a commit holds, or holds the answer to.
   bool is_committed_request(const commit_group_status& commit_group, const task& request);
 
+  /// To the instance that has asked, on whichever node.
+  void send_answer(addressed_answer answer);
+
+  /// The instance is woken once the sum of the versions that it follows is above `sum`.
+  void await_version(stage_flow& follower, actor_address instance, std::uint64_t sum);
   void publish(stage_flow& leader, std::size_t output, task value);
   /// The latest of each output that the stage follows.
   void add_leaders(const stage_flow& stage, std::vector<versioned_task>& to) const;
@@ -117,6 +123,8 @@ class task_router {
   void restore_instances(const saved_stage& saved);
   void restore_tasks(stage_flow& stage, std::vector<task_envelope> tasks);
   void restore_task(stage_flow& stage, task_envelope restored, int from);
+  void renumber_stamps(task& restored) const;
+  void hear_answer(addressed_answer answer);
   [[nodiscard]] queue_size limit_for(const stage_flow& stage) const;
   void hold_back(stage_flow& stage, task_queue::entry&& early);
   void admit(stage_flow& stage);
@@ -139,6 +147,7 @@ class task_router {
   std::vector<std::shared_ptr<policy>> rankers_;
   /// Those that have messages of their own.
   std::vector<inbox*> talking_;
+  std::vector<lag_relay> relays_;
 
   std::vector<stage_id> changed_;
   /// The stages that may have something for a peer: as a list, and by stage.

@@ -17,8 +17,17 @@ std::string awaited_by(const task_router& router, const stage_flow& stage, run_t
       return "its turn on a device";
     }
   }
+  if (!stage.has_credit() && (stage.planned.kind.is_source || stage.waiting() > 0)) {
+    return fmt::format(R"(the next step of "{}", to keep within `max_lag`)",
+                       router[*stage.planned.gates_for].planned.name);
+  }
+  if (!stage.awaiting_version.empty()) {
+    return fmt::format(R"(a newer version of "{}")", stage.planned.follows.front().name);
+  }
   if (!stage.planned.kind.is_source && stage.last->awaits_outside()) {
-    return "deferred tasks, or sleeps";
+    return stage.planned.is_resident     ? "its engine"
+           : !stage.planned.asks.empty() ? "answers"
+                                         : "deferred tasks, or sleeps";
   }
   for (const auto& each : stage.inboxes) {
     if (std::optional<std::string> awaited = each->awaited()) {

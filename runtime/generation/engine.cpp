@@ -54,7 +54,7 @@ engine::engine(node& host, const plan& planned, const node_settings& settings, l
       runners_(planned.stages.size()) {
   if (std::ranges::any_of(planned.stages,
                           [](const planned_stage& stage) { return stage.reply.has_value(); })) {
-    withdrawn_ = std::make_unique<withdrawn_requests>();
+    callers_ = std::make_unique<caller_states>();
   }
   if (settings.has_run_folder) {
     flow_.store_large_snapshots();
@@ -400,9 +400,10 @@ recorded_steps engine::take_steps() {
   return std::exchange(steps_, {});
 }
 
-void engine::withdraw(std::uint64_t request) {
-  if (withdrawn_) {
-    withdrawn_->add(request);
+void engine::hear_of_caller(std::uint64_t request, caller_state state) {
+  if (callers_) {
+    callers_->set(request, state);
+    host_.workers().hear_of_caller(request, state);
   }
 }
 

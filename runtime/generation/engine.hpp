@@ -84,7 +84,7 @@ class engine {
   review_result review();
   node_progress progress();
   recorded_steps take_steps();
-  void withdraw(std::uint64_t request);
+  void hear_of_caller(std::uint64_t request, caller_state state);
   [[nodiscard]] node_memory& memory() const { return host_.memory(); }
 
  private:
@@ -138,7 +138,7 @@ class engine {
   double energy_before_ = 0;
   gpu_fault_watch gpu_steps_;
   /// Null unless a stage serves requests.
-  std::unique_ptr<withdrawn_requests> withdrawn_;
+  std::unique_ptr<caller_states> callers_;
 
   std::mutex mutex_;
   node_flow flow_;

@@ -306,7 +306,9 @@ void generation::abandon() { parts_->end({}); }
 
 void generation::lose(int rank, const std::string& cause) { parts_->actors.lose(rank, cause); }
 
-void generation::withdraw(std::uint64_t request) { parts_->work.withdraw(request); }
+void generation::hear_of_caller(std::uint64_t request, caller_state state) {
+  parts_->work.hear_of_caller(request, state);
+}
 
 void generation::change_shares(std::shared_ptr<const plan> changed) {
   parts_->actors.change_shares(std::move(changed));

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/cluster/generation_end.hpp"
+#include "runtime/data/request_field.hpp"
 #include "runtime/node/node.hpp"
 #include "runtime/observation/step_record.hpp"
 
@@ -50,7 +51,7 @@ class generation {
   /// Has `wait` return at once, since nobody needs its outcome.
   void abandon();
   /// Nobody waits for the answer to that request any more.
-  void withdraw(std::uint64_t request);
+  void hear_of_caller(std::uint64_t request, caller_state state);
   /// `changed` differs from its plan in the shares alone.
   void change_shares(std::shared_ptr<const plan> changed);
   /// Those since the last call, if it `records_steps`.

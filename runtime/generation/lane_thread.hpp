@@ -44,9 +44,7 @@ class lane_thread final : public lane_services {
   [[nodiscard]] std::shared_ptr<notice_box> notices() const override { return engine_.notices_; }
   [[nodiscard]] gpu_fault_watch* gpu_steps() const override;
   void lose_gpus(const std::string& failure, const gpu::device_error& error) override;
-  [[nodiscard]] const withdrawn_requests* withdrawn() const override {
-    return engine_.withdrawn_.get();
-  }
+  [[nodiscard]] const caller_states* callers() const override { return engine_.callers_.get(); }
   std::shared_ptr<stage_actor> take_started(const instance_name& wanted) override;
   void notify(const std::string& line) override;
   [[nodiscard]] const std::filesystem::path& run_folder() const override;

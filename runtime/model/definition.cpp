@@ -122,7 +122,7 @@ void define_stage(pipeline_definition& to, const stage_entry& stage,
   const std::string prefix = "stages." + stage.table->key() + '.';
   const auto uses = stage.find("uses");
   to[prefix + "uses"] = uses ? in_quotes(uses->text()) : "a stage of the program";
-  for (const char* key : {"from", "follows", "gather", "key"}) {
+  for (const char* key : {"from", "follows", "asks", "gather", "key"}) {
     std::set<std::string> names;
     if (const auto value = stage.find(key)) {
       for (const setting_reader& item : value->items()) {

@@ -86,6 +86,18 @@ struct followed_output {
   std::string name;
 };
 
+/// A follower whose outputs feed its own leader, as that leader has it.
+struct feedback_loop {
+  stage_id follower = 0;
+  followed_output followed;
+  /// The follower's `max_lag`. The rest is set only with that.
+  std::optional<std::uint64_t> max_lag = {};
+  /// The stage that lets tasks into the loop, and numbers them as a source does.
+  stage_id gate = 0;
+  /// The leader's other inputs. The loop begins once they have ended.
+  std::vector<stage_id> side_inputs = {};
+};
+
 /// A stage's place on one device.
 struct device_assignment {
   device_id device = host_device_id;
@@ -135,6 +147,17 @@ struct planned_stage {
   /// The stages that it takes tasks from, each once.
   std::vector<stage_id> inputs;
   std::vector<followed_output> follows;
+  /// The stages that its steps may ask, and those that may ask it.
+  std::vector<stage_id> asks;
+  std::vector<stage_id> askers;
+  /// A question to it may leave a trace: in state, or on an output beside the main one.
+  bool has_effects = false;
+  /// It asks such a stage, so its steps are as little to be cut short as those of one with state.
+  bool asks_for_effects = false;
+  /// Set on a leader. If it has a bound, the leader takes its tasks in the order of the gate.
+  std::optional<feedback_loop> loop;
+  /// Set on the gate of a loop: its leader.
+  std::optional<stage_id> gates_for;
   /// The stage whose tasks' descendants this one gathers.
   std::optional<stage_id> gather;
   /// Each batch is a whole group: it gathers, or a test stands in for that.
@@ -144,7 +167,7 @@ struct planned_stage {
   std::vector<stage_id> gathered_by;
   /// The ordered stages that its outputs reach through `from` edges, ascending.
   std::vector<stage_id> ordered_by;
-  /// The first of the stages that `from` edges join it to. Those commit together.
+  /// The first of the stages that `from` and `asks` join it to. Those commit together.
   stage_id commit_group = 0;
   /// It follows a leader that can be held up by a stage that also feeds it. Until the first version
   /// comes, its queue must grow past the limit or the two would wait for each other.
@@ -152,6 +175,8 @@ struct planned_stage {
 
   std::optional<double> share;
   std::optional<duration> deadline;
+  /// For the gaps between the pieces of a reply. `deadline` is then for the first.
+  std::optional<duration> gap_deadline;
   /// The most tasks in one step. Always 1 unless the stage takes batches.
   std::size_t batch = 1;
   /// The fewest, unless the input has ended, or the oldest has waited for `batch_wait` or would
@@ -162,6 +187,8 @@ struct planned_stage {
   bool batch_has_no_effect = false;
   /// The partitions that one step needs.
   int width = 1;
+  /// On cores, a step needs all that its node has.
+  bool takes_all_cores = false;
   /// The most instances in the whole run: 1 for a source, and for a stage that is stateful, ordered
   /// or only waits. With a key, the most keys that take a step at once.
   std::optional<std::size_t> instances;
@@ -196,7 +223,8 @@ struct planned_stage {
   /// Users see it as a source: its tasks are the splits of a table.
   bool reads_splits = false;
 
-  /// Set if it lies between an `http` and a `reply`: who tells a caller that the stage has failed.
+  /// Set if it lies between a source of requests and a `reply`: who tells a caller that the stage
+  /// has failed.
   std::optional<stage_id> reply;
   /// Every request goes through it, so one that it makes nothing of would never be answered.
   bool must_pass_on_requests = false;
@@ -205,10 +233,15 @@ struct planned_stage {
   bool skips_failures = false;
   /// Its instances live in worker processes.
   bool isolated = false;
+  /// An engine: its steps only hand tasks to threads of its own, and take no core. It wants its
+  /// `width` for as long as any of those tasks is unfinished.
+  bool is_resident = false;
   std::optional<duration> timeout;
   /// If set, each of its workers calls it with an instance that has not started. It is to end in
   /// `workers::serve_node`.
   std::function<void(detail::any_stage& unstarted, const json& terms)> run_worker;
+  /// Its steps are coroutines on its worker's event loop.
+  bool is_async = false;
   /// Its worker takes several cheap steps in one call: see `takes_runs`.
   bool steps_in_runs = false;
   /// On a GPU, its worker begins the next step while the card works on the last, by deferring it.
@@ -232,6 +265,13 @@ struct planned_stage {
   std::vector<std::vector<device_assignment>> assignments;
 
   [[nodiscard]] bool takes_partition() const { return !kind.traits.only_waits; }
+  [[nodiscard]] bool takes_requests() const { return uses == "http" || uses == "openai"; }
+  [[nodiscard]] bool is_reply() const { return uses == "reply"; }
+  /// It is a `reply`, or its outputs may lead to one.
+  [[nodiscard]] bool leads_to_caller() const { return reply || is_reply(); }
+  /// Its deadline is for the end of each task, and not for what a caller sees.
+  [[nodiscard]] bool has_task_deadline() const { return deadline && !gap_deadline && !is_resident; }
+  [[nodiscard]] bool has_bounded_loop() const { return loop && loop->max_lag; }
   [[nodiscard]] bool is_lister() const { return kind.is_source && name.ends_with(lister_suffix); }
   [[nodiscard]] bool takes_rows_apart() const {
     return blocks == block_use::rows || blocks == block_use::columns;

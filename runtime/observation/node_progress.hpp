@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -27,6 +28,19 @@ struct gpu_figures {
     swapping += other.swapping;
     host_copy_bytes += other.host_copy_bytes;
     why_ungated = why_ungated.empty() ? other.why_ungated : why_ungated;
+  }
+};
+
+/// How many versions old the tasks were that a leader has taken from its own follower.
+struct lag_figures {
+  std::uint64_t tasks = 0;
+  std::uint64_t sum = 0;
+  std::uint64_t most = 0;
+
+  void merge(const lag_figures& other) {
+    tasks += other.tasks;
+    sum += other.sum;
+    most = std::max(most, other.most);
   }
 };
 
@@ -63,6 +77,7 @@ struct stage_progress {
   /// invocations.
   std::uint64_t total = 0;
   std::uint64_t position = 0;
+  lag_figures lag = {};
 };
 
 /// For how long steps have held a device, by the time. A part of the device counts in proportion.

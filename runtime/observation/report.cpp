@@ -33,6 +33,7 @@ void add(stage_progress& total, const stage_progress& part) {
   total.latency.merge(part.latency);
   total.profile.merge(part.profile);
   total.on_gpus.merge(part.on_gpus);
+  total.lag.merge(part.lag);
   total.instances += part.instances;
   total.total = std::max(total.total, part.total);
   total.position += part.position;
@@ -79,8 +80,12 @@ json stage_report(const planned_stage& stage, const stage_progress& total) {
   if (stage.takes_partition()) {
     report["device"] = kind_of(stage) == gpu::device_kind::gpu ? "gpu" : "cpu";
   }
-  if (stage.deadline) {
+  if (stage.has_task_deadline()) {
     report["late"] = total.late;
+  }
+  if (const auto [tasks, sum, most] = total.lag; tasks > 0) {
+    report["lag"] = {{"mean", rounded(static_cast<double>(sum) / static_cast<double>(tasks))},
+                     {"max", most}};
   }
   return report;
 }

@@ -20,10 +20,16 @@ void add_stage_details(json& to, const plan& planned, const planned_stage& stage
   for (const followed_output& leader : stage.follows) {
     to["follows"].push_back(planned.stages[leader.stage].name);
   }
+  for (const stage_id asked : stage.asks) {
+    to["asks"].push_back(planned.stages[asked].name);
+  }
+  if (stage.has_bounded_loop()) {
+    to["max_lag"] = *stage.loop->max_lag;
+  }
   if (stage.share) {
     to["share"] = *stage.share;
   }
-  if (stage.deadline) {
+  if (stage.has_task_deadline()) {
     to["deadline_ms"] = 1000 * to_seconds(*stage.deadline);
   }
   const gpu_figures& gpus = total.on_gpus;

@@ -80,7 +80,8 @@ std::size_t assign_to_sites(planned_stage& stage, const stage_needs& needs, cons
     const auto [rank, device] = sites[number];
     const int partitions = cluster.partitions(rank, device);
     const int per_unit = device == host_device_id ? 1 : partitions;
-    const int width = needs.width ? static_cast<int>(std::ceil(*needs.width * per_unit)) : 1;
+    const int usual = stage.takes_all_cores ? partitions : 1;
+    const int width = needs.width ? static_cast<int>(std::ceil(*needs.width * per_unit)) : usual;
     const device_assignment place = assignment_of_width(stage, device, width, partitions);
     const std::size_t instances = std::min((left - 1) / assignments_left-- + 1, place.instances);
     left -= instances;

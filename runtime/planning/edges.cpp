@@ -73,6 +73,10 @@ class directory {
   std::map<std::string, stage_id> ids_;
 };
 
+bool names_stage(const std::optional<setting_reader>& list, const std::string& name) {
+  return list && std::ranges::count(list->items(), name, &setting_reader::text) > 0;
+}
+
 /// Every stage that is still `waiting` has an input that is too, so walking back meets a cycle.
 [[noreturn]] void refuse_cycle(const std::vector<stage_entry>& stages,
                                const std::vector<std::vector<followed_output>>& inputs,
@@ -92,6 +96,16 @@ class directory {
     cycle.emplace_back(stages[id].planned.name);
   }
   cycle.emplace_back(stages[start].planned.name);
+  for (stage_id id = start, left = cycle.size(); left-- > 0; id = previous(id)) {
+    if (const stage_entry& before = stages[previous(id)];
+        names_stage(before.find("asks"), stages[id].planned.name)) {
+      before.refuse(
+          "asks",
+          fmt::format(R"(it asks "{}", which may be waiting for it in turn, so the two )"
+                      "could deadlock: {}. Remove one of those edges.",
+                      stages[id].planned.name, fmt::join(cycle.rbegin(), cycle.rend(), " -> ")));
+    }
+  }
   stages[start].refuse(
       "from", fmt::format("`from` edges form a cycle: {}. Remove one, or make it `follows`.",
                           fmt::join(cycle.rbegin(), cycle.rend(), " -> ")));
@@ -99,12 +113,21 @@ class directory {
 
 void sort_by_flow(std::vector<stage_entry>& stages) {
   const directory names(stages);
-  std::vector<std::vector<followed_output>> inputs;
+  // A stage that is asked comes after its askers, as if they fed it.
+  std::vector<std::vector<followed_output>> inputs(stages.size());
+  for (stage_id id = 0; id < stages.size(); ++id) {
+    for (const followed_output& asked : names.resolve_all(stages[id], "asks")) {
+      inputs[asked.stage].push_back({id});
+    }
+  }
   std::vector<std::vector<stage_id>> consumers(stages.size());
   std::vector<std::size_t> waiting;
   std::priority_queue<stage_id, std::vector<stage_id>, std::greater<>> ready;
   for (stage_id id = 0; id < stages.size(); ++id) {
-    inputs.push_back(names.resolve_all(stages[id], "from"));
+    std::ranges::copy(names.resolve_all(stages[id], "from"), std::back_inserter(inputs[id]));
+    if (inputs[id].empty() && !stages[id].planned.kind.is_source) {
+      stages[id].refuse("from", "it is not a source, so it needs `from`: the stage that feeds it");
+    }
     waiting.push_back(inputs[id].size());
     for (const followed_output& input : inputs[id]) {
       consumers[input.stage].push_back(id);
@@ -138,6 +161,13 @@ void link(std::vector<stage_entry>& stages, const directory& names, stage_id id)
     if (senders.insert(input.stage).second) {
       stage.inputs.push_back(input.stage);
     }
+  }
+  for (const followed_output& asked : names.resolve_all(stages[id], "asks")) {
+    if (asked.output != 0) {
+      stages[id].find("asks")->must_be("stages, not their outputs");
+    }
+    stage.asks.push_back(asked.stage);
+    stages[asked.stage].planned.askers.push_back(id);
   }
   stage.follows = names.resolve_all(stages[id], "follows");
   for (const followed_output& leader : stage.follows) {
@@ -247,7 +277,9 @@ void mark_commit_groups(std::vector<stage_entry>& stages) {
   };
   for (stage_id id = 0; id < stages.size(); ++id) {
     stages[id].planned.commit_group = id;
-    for (const stage_id input : stages[id].planned.inputs) {
+    std::vector<stage_id> senders = stages[id].planned.inputs;
+    std::ranges::copy(stages[id].planned.askers, std::back_inserter(senders));
+    for (const stage_id input : senders) {
       const stage_id own = first_of(id);
       const stage_id other = first_of(input);
       stages[std::max(own, other)].planned.commit_group = std::min(own, other);

@@ -54,8 +54,12 @@ std::vector<std::vector<std::string>> senders_of(const plan& planned) {
 
 std::string edges_of(const planned_stage& stage, const std::vector<std::string>& senders,
                      const plan& planned) {
-  std::string text =
-      senders.empty() ? "(source)" : fmt::format("from {}", fmt::join(senders, ", "));
+  std::string text = stage.kind.is_source ? "(source)"
+                     : senders.empty()    ? "(asked)"
+                                          : fmt::format("from {}", fmt::join(senders, ", "));
+  for (const stage_id asked : stage.asks) {
+    text += (asked == stage.asks.front() ? "; asks " : ", ") + planned.stages[asked].name;
+  }
   for (const followed_output& leader : stage.follows) {
     text += (&leader == &stage.follows.front() ? "; follows " : ", ") + leader.name;
   }
@@ -202,6 +206,23 @@ std::string notes_on(const planned_stage& stage, const cluster_shape& cluster) {
   return notes;
 }
 
+std::string note_on_loop(const planned_stage& leader, const plan& planned) {
+  const std::string& follower = planned.stages[leader.loop->follower].name;
+  if (!leader.loop->max_lag) {
+    return fmt::format(
+        "\"{0}\" feeds its own leader \"{1}\" with no bound, so its outputs may be many versions "
+        "old "
+        "when \"{1}\" takes them. Set `max_lag` on \"{0}\" to bound that.\n",
+        follower, leader.name);
+  }
+  return fmt::format(
+      "The outputs of \"{}\" are at most {} old when \"{}\" takes them, because \"{}\" waits{}.\n",
+      follower, counted(*leader.loop->max_lag, "version"), leader.name,
+      planned.stages[leader.loop->gate].name,
+      leader.loop->side_inputs.empty() ? ""
+                                       : ", at first until the leader's other inputs have ended");
+}
+
 }  // namespace
 
 std::string unsaved_state_note(const planned_stage& stage) {
@@ -223,6 +244,7 @@ std::string explain(const plan& planned) {
     const planned_stage& stage = planned.stages[id];
     rows.push_back(row_of(stage, edges_of(stage, senders[id], planned)));
     notes += notes_on(stage, planned.cluster);
+    notes += stage.loop ? note_on_loop(stage, planned) : "";
   }
   if (std::ranges::any_of(planned.stages,
                           [](const auto& stage) { return queue_of(stage) == "auto"; })) {

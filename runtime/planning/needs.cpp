@@ -135,7 +135,7 @@ std::vector<int> ranks_for_role(const std::vector<int>& allowed, const stage_ent
   const planned_stage& planned = stage.planned;
   if (planned.kind.traits.writes_files || planned.after_commit) {
     if (std::ranges::count(allowed, 0) == 0) {
-      const bool serves = planned.uses == "http" || planned.uses == "reply";
+      const bool serves = planned.takes_requests() || planned.is_reply();
       const char* const otherwise = planned.after_commit ? "waits for commits" : "writes files";
       stage.refuse("nodes", fmt::format("it {}, so it runs on rank 0. Add 0 to its nodes.",
                                         serves ? "talks to the HTTP server" : otherwise));
@@ -218,7 +218,7 @@ std::vector<stage_needs> check_needs(const std::vector<stage_entry>& stages,
     stage_needs& needs = all_needs.emplace_back();
     needs.allowed = allowed_ranks(stage, cluster);
     needs.candidates = ranks_for_role(needs.allowed, stage);
-    if (const auto width = stage.find("width")) {
+    if (const auto width = stage.find("width"); width && !width->is_text()) {
       needs.width = width->number();
     }
     choose_kind(needs, stage, cluster);

@@ -69,6 +69,18 @@ stage_ref stage_ref::gather(const stage_ref& origin) {
   return *this;
 }
 
+stage_ref stage_ref::asks(const stage_ref& other) { return asks(other.name_); }
+
+stage_ref stage_ref::asks(std::string_view other) {
+  append_to_key(*description_, name_, "asks", other);
+  return *this;
+}
+
+stage_ref stage_ref::max_lag(std::size_t versions) {
+  set_key(*description_, name_, "max_lag", versions);
+  return *this;
+}
+
 stage_ref stage_ref::after_commit() {
   set_key(*description_, name_, "after_commit", true);
   return *this;

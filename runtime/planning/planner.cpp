@@ -8,11 +8,13 @@
 
 #include "runtime/memory/capacity.hpp"
 #include "runtime/model/definition.hpp"
+#include "runtime/planning/asks.hpp"
 #include "runtime/planning/assigning.hpp"
 #include "runtime/planning/burst.hpp"
 #include "runtime/planning/checkpoint_table.hpp"
 #include "runtime/planning/description.hpp"
 #include "runtime/planning/edges.hpp"
+#include "runtime/planning/feedback_loops.hpp"
 #include "runtime/planning/job_stages.hpp"
 #include "runtime/planning/needs.hpp"
 #include "runtime/planning/policy_lookup.hpp"
@@ -134,8 +136,8 @@ void settle_step_handling(std::vector<stage_entry>& stages) {
     planned_stage& stage = entry.planned;
     const bool is_python = stage.run_worker != nullptr;
     // Ours change nothing before they throw. A sink with no `save` could not take back its writes.
-    const bool is_ours = stage.uses == "jsonl" || stage.uses == "reply" ||
-                         stage.uses.starts_with("python:spillway.");
+    const bool is_ours =
+        stage.uses == "jsonl" || stage.is_reply() || stage.uses.starts_with("python:spillway.");
     const bool remembers = (is_python ? stage.accumulates : stage.has_unsaved_state()) &&
                            !stage.kind.traits.writes_files && !stage.kind.traits.only_waits;
     stage.undoes_failures = (stage.kind.is_stateful || remembers) && stage.kind.takes_input &&
@@ -182,13 +184,16 @@ struct draft {
     read_header(*described.document.find("pipeline"), planned, catalog);
     planned.definition = define_header(*described.document.find("pipeline"));
     add_table_helpers(described, catalog);
-    entries = read_stages(described, catalog);
+    read_and_connect();
+    if (add_lag_gates(described, entries)) {
+      read_and_connect();
+    }
     if (planned.is_debugged) {
       prepare_for_debugger(entries, *described.document.find("pipeline")->find("debug"));
     }
-    connect(entries);
-    mark_request_paths(entries);
     settle_step_handling(entries);
+    check_asks(entries);
+    mark_feedback_loops(entries);
     plan_blocks(entries);
     std::ranges::for_each(entries, check_after_commit);
     if (planned.seed && std::ranges::none_of(entries, [](const stage_entry& each) {
@@ -203,6 +208,12 @@ struct draft {
     for (stage_entry& entry : entries) {
       entry.planned.may_burst = may_burst(entry);
     }
+  }
+
+  void read_and_connect() {
+    entries = read_stages(described, catalog);
+    connect(entries);
+    mark_request_paths(entries);
   }
 
   detail::description described;

@@ -28,10 +28,11 @@ constexpr double max_width = 1'000'000;
 
 const std::vector<std::string>& stage_keys() {
   static const std::vector<std::string> keys{
-      "uses",    "with",       "from",        "follows",   "share",     "deadline",    "batch",
-      "devices", "memory",     "width",       "instances", "replicas",  "nodes",       "gather",
-      "key",     "ordered",    "concurrency", "queue",     "when_full", "isolation",   "timeout",
-      "retries", "on_failure", "cost",        "format",    "python",    "after_commit"};
+      "uses",      "with",      "from",         "follows", "share",       "deadline",
+      "batch",     "devices",   "memory",       "width",   "instances",   "replicas",
+      "nodes",     "gather",    "key",          "ordered", "concurrency", "queue",
+      "when_full", "isolation", "timeout",      "retries", "on_failure",  "cost",
+      "format",    "python",    "after_commit", "asks",    "max_lag"};
   return keys;
 }
 
@@ -90,17 +91,14 @@ void refuse_keys(const stage_entry& stage, std::initializer_list<std::string_vie
 
 void check_role(const stage_entry& stage) {
   const detail::stage_kind& kind = stage.planned.kind;
-  const auto from = stage.find("from");
   if (kind.is_source && kind.takes_input) {
     stage.refuse("uses", "it has both `produce` and `step`. Split it into a source and a stage.");
   }
   if (kind.is_source) {
     refuse_keys(stage,
                 {"from", "queue", "when_full", "batch", "gather", "key", "ordered", "concurrency",
-                 "retries", "on_failure", "format", "after_commit"},
+                 "retries", "on_failure", "format", "after_commit", "asks"},
                 "a source takes no tasks");
-  } else if (!from || from->items().empty()) {
-    stage.refuse("from", "it is not a source, so it needs `from`: the stage that feeds it");
   }
   if (kind.traits.live && !kind.is_source) {
     stage.refuse("uses", "its traits say that it is live, which only a source can be");
@@ -126,6 +124,30 @@ void read_outputs(stage_entry& stage) {
   }
 }
 
+duration read_time_above_zero(const setting_reader& time) {
+  if (time.time_span() == duration::zero()) {
+    time.must_be("above 0");
+  }
+  return time.time_span();
+}
+
+void read_deadline(stage_entry& stage, const setting_reader& deadline) {
+  if (!deadline.raw().is_table()) {
+    stage.planned.deadline = read_time_above_zero(deadline);
+    return;
+  }
+  check_keys(deadline.table(), stage.owner() + "in deadline, ", {"first", "between"});
+  const auto read = [&](const std::string& name) {
+    const setting* const value = deadline.table().find(name);
+    if (value == nullptr) {
+      deadline.refuse(R"(needs both times. Write it like { first = "1s", between = "100ms" }.)");
+    }
+    return read_time_above_zero({*value, stage.owner() + "deadline." + name});
+  };
+  stage.planned.deadline = read("first");
+  stage.planned.gap_deadline = read("between");
+}
+
 void read_needs(stage_entry& stage) {
   planned_stage& planned = stage.planned;
   if (const auto share = stage.find("share")) {
@@ -135,15 +157,18 @@ void read_needs(stage_entry& stage) {
     }
   }
   if (const auto deadline = stage.find("deadline")) {
-    planned.deadline = deadline->time_span();
-    if (*planned.deadline == duration::zero()) {
-      deadline->must_be("above 0");
-    }
+    read_deadline(stage, *deadline);
   }
   if (const auto memory = stage.find("memory")) {
     planned.memory_bytes = memory->byte_count();
   }
-  if (const auto width = stage.find("width")) {
+  if (const auto width = stage.find("width"); width && width->is_text()) {
+    if (width->text() != "all") {
+      width->must_be(R"(a number of cores or GPUs, or "all")");
+    }
+    refuse_keys(stage, {"replicas"}, "each step takes all of a node's cores");
+    planned.takes_all_cores = true;
+  } else if (width) {
     if (width->number() <= 0 || width->number() > max_width) {
       width->must_be(fmt::format("a number of cores or GPUs above 0 and at most {}", max_width));
     }
@@ -279,10 +304,7 @@ void read_isolation(stage_entry& stage) {
     planned.isolated = isolation->one_of({"none", "process"}) == "process";
   }
   if (const auto timeout = stage.find("timeout")) {
-    planned.timeout = timeout->time_span();
-    if (*planned.timeout == duration::zero()) {
-      timeout->must_be("above 0");
-    }
+    planned.timeout = read_time_above_zero(*timeout);
     if (stage.find("isolation") && !planned.isolated) {
       timeout->refuse(R"(needs a process to end, but `isolation` is "none". Remove one of them.)");
     }
@@ -317,8 +339,22 @@ void give_to_workers(stage_entry& stage, python_stage python) {
   if (python.uses_threads && !planned.instances) {
     planned.instances = 1;
   }
+  planned.is_async = python.is_async;
+  if (const auto asks = stage.find("asks"); asks && (!python.is_async || python.uses_threads)) {
+    asks->refuse("needs a step that can `await ctx.ask(...)`. Write it as `async def`.");
+  }
   planned.blocks = python.blocks;
   stage.modules = std::move(python.modules);
+}
+
+void make_resident(stage_entry& stage) {
+  constexpr std::size_t usual_concurrency = 64;
+  refuse_keys(stage, {"batch", "format", "gather", "key", "ordered", "replicas", "asks"},
+              "an engine takes each task as it comes, and makes its own batches");
+  planned_stage& planned = stage.planned;
+  planned.is_resident = true;
+  planned.takes_all_cores = planned.takes_all_cores || !stage.find("width");
+  planned.concurrency = stage.find("concurrency") ? planned.concurrency : usual_concurrency;
 }
 
 void read_after_commit(stage_entry& stage) {
@@ -373,6 +409,9 @@ stage_entry read_stage(const setting& table, const detail::description& describe
   stage.planned.blocks = type.kind.traits.takes_blocks ? block_use::whole : block_use::none;
   if (python) {
     give_to_workers(stage, *std::move(python));
+  }
+  if (is_in_package && stage.planned.uses == "generate") {
+    make_resident(stage);
   }
   if (const auto cost = stage.find("cost")) {
     stage.planned.cost = std::make_shared<stated_cost>(read_cost(cost->table(), stage.owner()));

@@ -23,6 +23,9 @@ graph causes_of_waiting(const std::vector<planned_stage>& stages) {
         causes[takes_nothing(id)].push_back(emits_nothing(input));
       }
     }
+    for (const stage_id asked : stages[id].asks) {
+      causes[takes_nothing(id)].push_back(takes_nothing(asked));
+    }
     for (const followed_output& leader : stages[id].follows) {
       causes[takes_nothing(id)].push_back(emits_nothing(leader.stage));
     }

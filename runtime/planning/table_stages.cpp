@@ -62,15 +62,16 @@ bool needs_single_rows(const planned_stage& stage) {
   const bool waits_for_rows = stage.blocks == block_use::columns && stage.batch_least > 1;
   return stage.key || stage.gather || !stage.gathered_by.empty() || stage.replicated ||
          stage.timeout || stage.deadline || stage.drops_oldest || !stage.follows.empty() ||
-         stage.reply || stage.concurrency > 1 || waits_for_rows ||
-         (stage.undoes_failures && stage.skips_failures);
+         stage.reply || stage.has_bounded_loop() || !stage.asks.empty() || stage.concurrency > 1 ||
+         waits_for_rows || (stage.undoes_failures && stage.skips_failures);
 }
 
 }  // namespace
 
 const std::vector<std::string>& packaged_stages() {
-  static const std::vector<std::string> names{"parquet",      "csv",  "json",    "webdataset",
-                                              "binary_files", "onnx", "skipped", "write_parquet"};
+  static const std::vector<std::string> names{"parquet",    "csv",           "json",
+                                              "webdataset", "binary_files",  "onnx",
+                                              "skipped",    "write_parquet", "generate"};
   return names;
 }
 
@@ -93,7 +94,7 @@ void add_table_helpers(detail::description& described, const stage_catalog& cata
     }
     if (*name == table_sink) {
       add_publisher(stages, table);
-    } else if (*name != "onnx" && *name != "skipped") {
+    } else if (*name != "onnx" && *name != "skipped" && *name != "generate") {
       add_lister(stages, table, *name);
     }
   }

@@ -19,6 +19,9 @@ core_dispatcher::core_dispatcher(const plan& planned, int rank, node_flow& flow,
   for (const planned_stage& stage : planned.stages) {
     const device_assignment* const place = assignment_on(stage, rank, host_device_id);
     stages_.push_back({place != nullptr ? place->width : 0, stage.isolated, takes_rounds(stage)});
+    if (stage.is_resident && place != nullptr) {
+      engines_.push_back(stages_.size() - 1);
+    }
   }
 }
 
@@ -428,9 +431,9 @@ bool core_dispatcher::prepare(run_time now) {
   for_each_in(overcharged_, [&](std::size_t core) { cores_.change(core, now); });
   overcharged_.clear();
   refresh(now);
-  bool has_begun = false;
+  bool has_begun = workers_.serve_engines(engines_, now);
   if (forming_) {
-    has_begun = grow_gang(now);
+    has_begun = grow_gang(now) || has_begun;
     refresh(now);
   }
   while (const auto lane = loops_.take_flagged()) {

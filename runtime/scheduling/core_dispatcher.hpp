@@ -103,6 +103,8 @@ class core_dispatcher {
   worker_cores workers_;
   loop_offers loops_;
   std::vector<stage_state> stages_;
+  /// The resident stages.
+  std::vector<stage_id> engines_;
   std::optional<forming_gang> forming_;
   std::uint64_t pass_ = 0;
 

@@ -42,6 +42,20 @@ lane_id worker_cores::give(const choice& chosen, run_time now) {
   return lane;
 }
 
+bool worker_cores::serve_engines(std::span<const stage_id> stages, run_time now) {
+  bool has_begun = false;
+  for (const stage_id stage : stages) {
+    if (const auto call = flow_.next(stage, host_device_id, now);
+        call && call->call != step_batch::call::start) {
+      const lane_id lane = claims_.open_step(stage, 0, now);
+      lanes_[lane].device = host_device_id;
+      lanes_.begin(lane, stage, *call, now);
+      has_begun = true;
+    }
+  }
+  return has_begun;
+}
+
 void worker_cores::take(std::size_t core, run_time now) {
   const lane_id lane = *std::exchange(cores_.change(core, now).lent_to, std::nullopt);
   claims_.take(lane, core, now);

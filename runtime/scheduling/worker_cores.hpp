@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "runtime/scheduling/choice.hpp"
 #include "runtime/scheduling/core_table.hpp"
 
@@ -16,6 +18,8 @@ class worker_cores {
       stage_id stage, const std::optional<node_flow::next_call>& call, run_time now) const;
   /// Returns the lane that has got the core.
   lane_id give(const choice& chosen, run_time now);
+  /// Begins the calls of resident stages, which need no core once they have started.
+  bool serve_engines(std::span<const stage_id> stages, run_time now);
   void take(std::size_t core, run_time now);
   /// The lane's step has ended.
   void take_all(lane_id lane, run_time now);

@@ -28,7 +28,8 @@ bool names_this_host(std::string_view host_header, const http_port& port) {
 }  // namespace
 
 bool is_health_probe(const http_exchange& exchange) {
-  return exchange.path == "/v2/health/live" || exchange.path == "/v2/health/ready";
+  return exchange.path == "/v2/health/live" || exchange.path == "/v2/health/ready" ||
+         exchange.path == "/health";
 }
 
 std::optional<http_response> check_access(const http_exchange& exchange, const http_port& port) {

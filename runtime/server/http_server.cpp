@@ -11,6 +11,7 @@
 
 #include "runtime/server/socket_owner.hpp"
 #include "runtime/serving/inference_reply.hpp"
+#include "runtime/serving/openai_reply.hpp"
 
 namespace spillway::control {
 namespace {
@@ -68,10 +69,40 @@ http_response http_exchange::if_it_fits(http_response response) const {
 
 void http_exchange::respond(http_response response) {
   response_ = if_it_fits(std::move(response));
+  if (response_->status >= 400 && path.starts_with("/v1/")) {
+    response_->body = openai_error_body(response_->status, cause_in(response_->body));
+  }
   body = std::string();
   body.shrink_to_fit();
   server_.charge(*this, response_->body.size());
   ++server_.unsent_;
+  resume();
+}
+
+void http_exchange::begin_stream(http_response head) {
+  stream_ = stream_life::open;
+  response_ = std::move(head);
+  server_.charge(*this, body.size() + response_->body.size());
+  ++server_.unsent_;
+  resume();
+}
+
+bool http_exchange::write(std::string_view more) {
+  if (!server_.has_room(*this, response_->body.size() + more.size())) {
+    return false;
+  }
+  server_.charge(*this, body.size() + response_->body.append(more).size());
+  resume();
+  return true;
+}
+
+void http_exchange::end_stream(std::string_view last) {
+  stream_ = stream_life::ended;
+  server_.charge(*this, body.size() + response_->body.append(last).size());
+  resume();
+}
+
+void http_exchange::resume() {
   if (std::exchange(is_suspended_, false)) {
     MHD_resume_connection(connection_);
     server_.has_resumed_ = true;
@@ -120,6 +151,11 @@ struct http_server::callbacks {
     } catch (const std::bad_alloc&) {
       return MHD_NO;
     }
+  }
+
+  static ssize_t stream_wanted(void* of, std::uint64_t /*position*/, char* room, std::size_t size) {
+    client& to = *static_cast<client*>(of);
+    return to.exchange->server_.read_stream(to, {room, size});
   }
 
   static void request_ended(void* owner, MHD_Connection* connection, void** /*context*/,
@@ -216,7 +252,11 @@ void http_server::close_abandoned() {
 
 void http_server::give_up(http_exchange& exchange) {
   exchange.on_gone();
-  exchange.respond(http_response::error(400, "the caller closed its side of the connection"));
+  if (exchange.stream_ == http_exchange::stream_life::open) {
+    exchange.end_stream("");
+  } else {
+    exchange.respond(http_response::error(400, "the caller closed its side of the connection"));
+  }
 }
 
 void http_server::admit(client& newcomer) {
@@ -259,7 +299,7 @@ bool http_server::begin(client& from) {
   }
   // A response before the body closes the connection, and a client that is still sending may then
   // never read it. So unless it waits for leave to send, the body is passed over first.
-  return !exchange.response_ || !exchange.header("Expect") || send_response(exchange);
+  return !exchange.response_ || !exchange.header("Expect") || send_response(from);
 }
 
 void http_server::take_part_of_body(http_exchange& exchange, std::string_view part) {
@@ -286,19 +326,52 @@ bool http_server::complete(client& from) {
   if (!exchange.response_ && hung_up_.contains(&from)) {
     give_up(exchange);
   }
-  set_waiting_for(from, exchange.response_.has_value());
+  set_waiting_for(from, exchange.response_ && exchange.stream_ != http_exchange::stream_life::open);
   if (exchange.response_) {
-    return send_response(exchange);
+    return send_response(from);
   }
   exchange.is_suspended_ = true;
   MHD_suspend_connection(exchange.connection_);
   return true;
 }
 
-bool http_server::send_response(http_exchange& exchange) {
+ssize_t http_server::read_stream(client& to, std::span<char> room) {
+  http_exchange& exchange = *to.exchange;
+  if (exchange.stream_ == http_exchange::stream_life::open && hung_up_.contains(&to)) {
+    give_up(exchange);
+  }
+  std::string& written = exchange.response_->body;
+  const std::size_t count = written.copy(room.data(), room.size(), exchange.sent_bytes_);
+  const bool is_open = exchange.stream_ == http_exchange::stream_life::open;
+  if ((exchange.sent_bytes_ += count) == written.size() && count > 0) {
+    written.clear();
+    written.shrink_to_fit();
+    exchange.sent_bytes_ = 0;
+    charge(exchange, exchange.body.size());
+    if (is_open) {
+      exchange.on_caught_up();
+    }
+  }
+  if (count == 0 && !is_open) {
+    set_waiting_for(to, true);
+    return MHD_CONTENT_READER_END_OF_STREAM;
+  }
+  if (count == 0) {
+    exchange.is_suspended_ = true;
+    MHD_suspend_connection(exchange.connection_);
+  }
+  return static_cast<ssize_t>(count);
+}
+
+bool http_server::send_response(client& to) {
+  http_exchange& exchange = *to.exchange;
   http_response& response = *exchange.response_;
-  MHD_Response* made = MHD_create_response_from_buffer(response.body.size(), response.body.data(),
-                                                       MHD_RESPMEM_PERSISTENT);
+  MHD_Response* made =
+      exchange.stream_ == http_exchange::stream_life::none
+          ? MHD_create_response_from_buffer(response.body.size(), response.body.data(),
+                                            MHD_RESPMEM_PERSISTENT)
+          : MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, small_body_bytes,
+                                              callbacks::stream_wanted, &to, nullptr);
   if (made == nullptr) {
     return false;
   }
@@ -314,6 +387,9 @@ bool http_server::send_response(http_exchange& exchange) {
 
 void http_server::end_exchange(client& from) {
   if (from.exchange) {
+    if (from.exchange->stream_ == http_exchange::stream_life::open) {
+      from.exchange->on_gone();
+    }
     unsent_ -= from.exchange->response_ ? 1 : 0;
     charge(*from.exchange, 0);
     from.exchange.reset();

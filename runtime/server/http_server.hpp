@@ -7,6 +7,7 @@
 #include <list>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,7 +19,7 @@ struct MHD_Daemon;
 namespace spillway::control {
 
 struct http_response {
-  /// With the Open Inference Protocol's body.
+  /// With the Open Inference Protocol's body. Under /v1 it is sent in OpenAI's shape.
   static http_response error(int status, std::string_view cause);
 
   int status = 200;
@@ -45,18 +46,37 @@ class http_exchange {
   /// Call once, at any time. Afterwards the exchange must be left alone.
   void respond(http_response response);
 
+  /// In place of `respond`: the body begins with that of `head`, and goes on until `end_stream`.
+  /// The request's body is kept meanwhile.
+  void begin_stream(http_response head);
+  /// False if the server has no room for it.
+  [[nodiscard]] bool write(std::string_view more);
+  /// Afterwards the exchange must be left alone.
+  void end_stream(std::string_view last);
+  [[nodiscard]] std::size_t unread_bytes() const { return response_->body.size() - sent_bytes_; }
+
   std::string method;
   std::string path;
   std::string body;
-  /// Called if the caller goes before `respond`. Then too the exchange must be left alone.
+  /// Called if the caller goes before `respond` or `end_stream`. Then too the exchange must be left
+  /// alone.
   std::function<void()> on_gone;
+  /// Called when all that has been written to a stream has left.
+  std::function<void()> on_caught_up;
 
  private:
   friend class http_server;
 
+  enum class stream_life : std::uint8_t { none, open, ended };
+
+  void resume();
+
   http_server& server_;
   MHD_Connection* connection_;
   std::optional<http_response> response_;
+  stream_life stream_ = stream_life::none;
+  /// Of the response's body, which a stream empties each time that all of it has left.
+  std::size_t sent_bytes_ = 0;
   bool is_suspended_ = false;
   /// The whole request has come.
   bool is_complete_ = false;
@@ -116,7 +136,9 @@ class http_server {
   void close_abandoned();
   [[nodiscard]] bool has_room(const http_exchange& exchange, std::size_t bytes) const;
   static void give_up(http_exchange& exchange);
-  static bool send_response(http_exchange& exchange);
+  bool send_response(client& to);
+  /// As the library's callback.
+  ssize_t read_stream(client& to, std::span<char> room);
   void charge(http_exchange& exchange, std::size_t bytes);
 
   handlers on_;

@@ -65,6 +65,25 @@ constexpr metric_source model_metrics[] = {
     {"latency_buckets", "model_request_duration_seconds", histogram,
      "From the end of a request to its answer, for those with status 200."}};
 
+constexpr metric_source lag_metrics[] = {
+    {"mean", "stage_lag_mean_versions", gauge,
+     "How old the tasks were that a leader has taken from its follower, on average."},
+    {"max", "stage_lag_max_versions", gauge, "The same for the oldest."}};
+
+constexpr metric_source first_token_metrics[] = {
+    {"deadline_ms", "model_first_token_deadline_seconds", gauge,
+     "The deadline for a reply's first piece.", 0.001},
+    {"late", "model_late_first_tokens_total", counter, "First pieces that missed it."},
+    {"latency_buckets", "model_time_to_first_token_seconds", histogram,
+     "From the end of a request to the first piece of its reply."}};
+
+constexpr metric_source token_gap_metrics[] = {
+    {"deadline_ms", "model_between_tokens_deadline_seconds", gauge,
+     "The deadline for a reply's next piece.", 0.001},
+    {"late", "model_late_tokens_total", counter, "Later pieces that missed it."},
+    {"latency_buckets", "model_time_between_tokens_seconds", histogram,
+     "From one piece of a reply to the next."}};
+
 ClientMetric::Histogram histogram_of(const json& buckets) {
   ClientMetric::Histogram made{buckets.at("count"), buckets.at("sum_seconds")};
   for (const json& bucket : buckets.at("up_to")) {
@@ -136,6 +155,7 @@ std::string metrics_page::text(const json& status) {
                part_of_status(status, "recoveries").size(), {});
   for (const auto& [name, stage] : status.at("stages").items()) {
     families.add_all(stage_metrics, stage, {{"stage", name}});
+    families.add_all(lag_metrics, part_of_status(stage, "lag"), {{"stage", name}});
   }
   for (const json& device : part_of_status(status, "devices")) {
     families.add_all(device_metrics, device,
@@ -143,6 +163,8 @@ std::string metrics_page::text(const json& status) {
   }
   for (const auto& [name, model] : part_of_status(status, "models").items()) {
     families.add_all(model_metrics, model, {{"model", name}});
+    families.add_all(first_token_metrics, part_of_status(model, "first_token"), {{"model", name}});
+    families.add_all(token_gap_metrics, part_of_status(model, "between_tokens"), {{"model", name}});
     for (const auto& [code, count] : model.at("requests").items()) {
       families.add({"", "model_requests_total", counter,
                     "Requests by the status of their answer. 499 means that the caller had gone."},

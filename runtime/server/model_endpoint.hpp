@@ -3,8 +3,9 @@
 #include <map>
 #include <set>
 
-#include "runtime/observation/latency_histogram.hpp"
 #include "runtime/server/http_server.hpp"
+#include "runtime/server/model_figures.hpp"
+#include "runtime/server/reply_stream.hpp"
 #include "runtime/serving/admission.hpp"
 #include "runtime/serving/frame_reader.hpp"
 #include "runtime/serving/served_model.hpp"
@@ -20,8 +21,8 @@ class model_endpoint {
     /// A journal may hold answers, so no later server of the run may use a number again.
     std::uint64_t last =
         std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
-    /// Those that the nodes have, and are yet to be told that nobody waits for.
-    std::vector<std::uint64_t> withdrawn;
+    /// What the nodes are yet to be told of the requests that they have.
+    std::map<std::uint64_t, caller_state> news;
   };
 
   /// `numbers` must outlive it.
@@ -33,7 +34,7 @@ class model_endpoint {
   /// Of a running report.
   void observe(const json& report);
 
-  /// Answers at once, or later. Only `json_bytes` and `is_raw` of `form` count.
+  /// Answers at once, or later. Only `json_bytes` and `form` of `form` count.
   void take(http_exchange& exchange, link_frame form);
 
   /// `socket` does not block.
@@ -63,22 +64,42 @@ class model_endpoint {
     std::optional<std::size_t> depth;
     /// What callers had seen when it came.
     std::uint64_t least_version = 0;
+    /// Its entry in `time_outs_`.
+    duration due = never;
     bool is_with_node = false;
     int losses = 0;
     int stale_replies = 0;
+
+    // For a reply in pieces.
+    std::unique_ptr<reply_stream> pieces = nullptr;
+    /// Unset until the first. From then on it no longer counts for admission.
+    std::optional<duration> last_piece_at = {};
+    bool has_begun_stream = false;
+    bool is_behind = false;
   };
-  /// By number, and so the oldest first.
+  /// By number.
   using request_table = std::map<std::uint64_t, request>;
 
+  [[nodiscard]] std::optional<http_response> refusal_at(duration now);
+  void wait_for_node(request_table::iterator entry);
   void hear(const link_frame& frame, std::string body);
+  /// True if it has older weights than some caller had seen, and has been dealt with.
+  bool is_stale(request_table::iterator entry, std::uint64_t version);
+  void pass_on_pieces(request_table::iterator entry);
+  void time_piece(request& asked);
+  void write(request_table::iterator entry, std::string events);
+  void set_behind(request_table::iterator entry, bool is_behind);
+  void set_due(request_table::iterator entry, duration due);
+  void fail(request_table::iterator entry, int status, std::string_view cause);
   void answer(request_table::iterator entry, http_response response);
   http_exchange& remove(request_table::iterator entry, int status);
-  void refuse(http_exchange& exchange, int status, std::string_view cause);
 
   served_model model_;
   numbering& numbers_;
   admission admission_;
   request_table requests_;
+  /// When each request is given up, and its number.
+  std::set<std::pair<duration, std::uint64_t>> time_outs_;
   std::optional<std::string> not_ready_ = "the model is starting";
   bool is_closed_ = false;
   /// From then on, requests wait for a stage that starts again.
@@ -92,8 +113,7 @@ class model_endpoint {
   std::size_t written_ = 0;
 
   std::uint64_t version_ = 0;
-  std::map<int, std::uint64_t> statuses_;
-  latency_histogram latency_;
+  model_figures figures_;
 };
 
 }  // namespace spillway::control

@@ -7,6 +7,7 @@
 #include "runtime/base/suggestion.hpp"
 #include "runtime/server/page/page.hpp"
 #include "runtime/serving/json_elements.hpp"
+#include "runtime/serving/request_json.hpp"
 
 namespace spillway::control {
 namespace {
@@ -19,12 +20,16 @@ http_response wrong_method(const char* allowed) {
   return refusal;
 }
 
-bool only_reads(const http_exchange& exchange) {
-  return exchange.method == "GET" || exchange.method == "HEAD";
+void respond_to_reader(http_exchange& exchange, http_response response) {
+  const bool only_reads = exchange.method == "GET" || exchange.method == "HEAD";
+  exchange.respond(only_reads || response.status == 404 ? std::move(response)
+                                                        : wrong_method("GET, HEAD"));
 }
 
-void infer(http_exchange& exchange, model_endpoint& endpoint, bool is_raw) {
-  link_frame form{.is_raw = is_raw ? 1 : 0};
+bool speaks_openai(const model_endpoint& endpoint) { return endpoint.model().speaks_openai; }
+
+void infer(http_exchange& exchange, model_endpoint& endpoint, request_form by) {
+  link_frame form{.form = by};
   const auto length = exchange.header("Inference-Header-Content-Length");
   const auto is_count = [&](std::string_view text) {
     const auto [end, error] = std::from_chars(text.begin(), text.end(), form.json_bytes);
@@ -53,7 +58,7 @@ http_response describe(const model_endpoint& endpoint, std::string_view action) 
   }
   return http_response::error(404, action.starts_with("/versions/")
                                        ? "only the latest version is served: name none"
-                                       : "a model has /ready, /infer and /raw");
+                                       : "a model has /ready, /infer, /infer_stream and /raw");
 }
 
 }  // namespace
@@ -71,31 +76,94 @@ void routes::handle(http_exchange& exchange) {
     handle_model(exchange, std::string_view(exchange.path).substr(models.size()));
     return;
   }
-  http_response response = get(exchange.path);
-  exchange.respond(only_reads(exchange) || response.status == 404 ? std::move(response)
-                                                                  : wrong_method("GET, HEAD"));
+  if (exchange.path.starts_with("/v1/")) {
+    handle_openai(exchange);
+  } else {
+    respond_to_reader(exchange, get(exchange.path));
+  }
+}
+
+model_endpoint* routes::find_model(http_exchange& exchange, std::string_view name, bool is_openai) {
+  std::vector<std::string> known;
+  for (model_endpoint& endpoint : endpoints_) {
+    if (speaks_openai(endpoint) != is_openai) {
+      continue;
+    }
+    if (known.emplace_back(endpoint.model().name) == name) {
+      return &endpoint;
+    }
+  }
+  exchange.respond(http_response::error(
+      404, fmt::format(R"(there is no model "{:.100}". {})", name,
+                       known.empty() ? fmt::format(R"(No stage of this pipeline uses "{}".)",
+                                                   is_openai ? "openai" : "http")
+                                     : suggest(name.substr(0, 100), known))));
+  return nullptr;
+}
+
+void routes::handle_openai(http_exchange& exchange) {
+  constexpr std::string_view one_model = "/v1/models/";
+  const auto describe_card = [&](const model_endpoint& endpoint) -> json {
+    return {{"id", endpoint.model().name},
+            {"object", "model"},
+            {"created", started_at_},
+            {"owned_by", "spillway"}};
+  };
+  if (exchange.path == "/v1/chat/completions") {
+    complete(exchange, request_form::chat);
+  } else if (exchange.path == "/v1/completions") {
+    complete(exchange, request_form::completion);
+  } else if (exchange.path == "/v1/models") {
+    json cards = json::array();
+    for (const model_endpoint& endpoint : endpoints_) {
+      if (speaks_openai(endpoint)) {
+        cards.push_back(describe_card(endpoint));
+      }
+    }
+    respond_to_reader(exchange, json_response({{"object", "list"}, {"data", cards}}));
+  } else if (!exchange.path.starts_with(one_model)) {
+    exchange.respond(http_response::error(
+        404, "the paths under /v1 are /chat/completions, /completions and /models"));
+  } else if (const model_endpoint* const endpoint =
+                 find_model(exchange, exchange.path.substr(one_model.size()), true)) {
+    respond_to_reader(exchange, json_response(describe_card(*endpoint)));
+  }
+}
+
+// With one model it needs no look at the body, so a refusal is cheap.
+void routes::complete(http_exchange& exchange, request_form form) {
+  if (std::ranges::count_if(endpoints_, speaks_openai) == 1 || exchange.method != "POST") {
+    const auto only = std::ranges::find_if(endpoints_, speaks_openai);
+    only != endpoints_.end() ? infer(exchange, *only, form)
+                             : exchange.respond(wrong_method("POST"));
+    return;
+  }
+  try {
+    const json name = parse_request(exchange.body, "model").value("model", json());
+    if (!name.is_string()) {
+      reject(R"("model" must name one of those that /v1/models lists)");
+    }
+    if (model_endpoint* const endpoint = find_model(exchange, name.get<std::string>(), true)) {
+      infer(exchange, *endpoint, form);
+    }
+  } catch (const std::invalid_argument& mistake) {
+    exchange.respond(http_response::error(400, mistake.what()));
+  }
 }
 
 void routes::handle_model(http_exchange& exchange, std::string_view rest) {
   const std::string_view name = rest.substr(0, rest.find('/'));
   const std::string_view action = rest.substr(name.size());
-  const auto name_of = [](const model_endpoint& endpoint) -> const std::string& {
-    return endpoint.model().name;
-  };
-  const auto endpoint = std::ranges::find(endpoints_, name, name_of);
-  if (endpoint == endpoints_.end()) {
-    std::vector<std::string> known(endpoints_.size());
-    std::ranges::transform(endpoints_, known.begin(), name_of);
-    exchange.respond(http_response::error(
-        404, fmt::format(R"(there is no model "{:.100}". {})", name,
-                         known.empty() ? R"(No stage of this pipeline uses "http".)"
-                                       : suggest(name.substr(0, 100), known))));
-  } else if (action == "/infer" || action == "/raw") {
-    infer(exchange, *endpoint, action == "/raw");
+  model_endpoint* const endpoint = find_model(exchange, name, false);
+  if (endpoint == nullptr) {
+    return;
+  }
+  if (action == "/infer" || action == "/raw") {
+    infer(exchange, *endpoint, action == "/raw" ? request_form::raw : request_form::inference);
+  } else if (action == "/infer_stream") {
+    infer(exchange, *endpoint, request_form::inference_stream);
   } else {
-    http_response response = describe(*endpoint, action);
-    exchange.respond(only_reads(exchange) || response.status == 404 ? std::move(response)
-                                                                    : wrong_method("GET, HEAD"));
+    respond_to_reader(exchange, describe(*endpoint, action));
   }
 }
 
@@ -117,10 +185,11 @@ http_response routes::get(std::string_view path) {
   if (path == "/v2/health/live") {
     return json_response({{"live", true}});
   }
-  if (path == "/v2/health/ready") {
+  if (path == "/v2/health/ready" || path == "/health") {
     return readiness();
   }
-  return http_response::error(404, "the paths are /, /status, /metrics and those under /v2");
+  return http_response::error(
+      404, "the paths are /, /status, /metrics, /health and those under /v1 and /v2");
 }
 
 http_response routes::readiness() const {
@@ -134,7 +203,7 @@ http_response routes::readiness() const {
   return json_response({{"ready", true}});
 }
 
-json routes::model_figures() const {
+json routes::figures_of_models() const {
   json models = json::object();
   for (const model_endpoint& endpoint : endpoints_) {
     models[endpoint.model().name] = endpoint.figures();
@@ -145,7 +214,7 @@ json routes::model_figures() const {
 json routes::status() const {
   json status = report_;
   if (!endpoints_.empty()) {
-    status["models"] = model_figures();
+    status["models"] = figures_of_models();
   }
   return status;
 }

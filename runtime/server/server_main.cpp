@@ -16,6 +16,7 @@ namespace {
 constexpr std::chrono::seconds last_words_time{5};
 /// So that answers go out while a stream of others comes in.
 constexpr std::size_t reads_in_a_turn = 8;
+constexpr std::size_t most_untold_callers = 16'384;
 
 class server_loop {
  public:
@@ -120,16 +121,18 @@ class server_loop {
     if (order.kind == control_kind::drain) {
       owes_pause_ = true;
     } else {
-      lead_.send(control_kind::figures, routes_.model_figures());
+      lead_.send(control_kind::figures, routes_.figures_of_models());
     }
   }
 
   void tell_lead() {
     // A suspended lead must not hold the callers up.
-    if (!numbers_.withdrawn.empty() && lead_.has_room()) {
-      lead_.send(control_kind::withdraw, numbers_.withdrawn);
+    if (!numbers_.news.empty() && lead_.has_room()) {
+      lead_.send(control_kind::callers, std::exchange(numbers_.news, {}));
     }
-    numbers_.withdrawn.clear();
+    while (numbers_.news.size() > most_untold_callers) {
+      numbers_.news.erase(numbers_.news.begin());
+    }
     if (owes_pause_ && std::ranges::all_of(endpoints_, &model_endpoint::is_owed_nothing)) {
       owes_pause_ = false;
       lead_.send(control_kind::paused);

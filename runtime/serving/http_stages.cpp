@@ -16,12 +16,14 @@ namespace {
 /// By the model's position.
 using server_links = std::deque<server_link>;
 
+/// The parameter only says which options it takes. Its link knows the protocol.
+template <bool SpeaksOpenai>
 class http_source {
  public:
   // The server is on node 0, which `writes_files` is the way to ask for.
   static inline const stage_traits traits{.only_waits = true, .writes_files = true, .live = true};
 
-  explicit http_source(const options& with) { served_model::from(with); }
+  explicit http_source(const options& with) { served_model::from(with, SpeaksOpenai); }
   http_source(std::shared_ptr<server_link> link, std::string address)
       : link_(std::move(link)), address_(std::move(address)) {}
   http_source(const http_source&) = delete;
@@ -94,7 +96,8 @@ class reply_sink {
 }  // namespace
 
 void add_http_stages(registry& stages) {
-  stages.add<http_source>("http");
+  stages.add<http_source<false>>("http");
+  stages.add<http_source<true>>("openai");
   stages.add<reply_sink>("reply");
 }
 
@@ -103,11 +106,11 @@ void bind_to_server(plan& planned, const std::string& address) {
   for (const served_model& model : models_of(planned)) {
     const std::shared_ptr<server_link> link(links, &links->emplace_back(model, links->size()));
     planned.stages[model.source].make = [link, address] {
-      return std::make_unique<detail::stage_adapter<http_source>>(link, address);
+      return std::make_unique<detail::stage_adapter<http_source<false>>>(link, address);
     };
   }
   for (planned_stage& stage : planned.stages) {
-    if (stage.uses == "reply") {
+    if (stage.is_reply()) {
       stage.make = [links] { return std::make_unique<detail::stage_adapter<reply_sink>>(links); };
     }
   }

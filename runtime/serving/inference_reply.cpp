@@ -6,7 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "runtime/data/request_field.hpp"
+#include "runtime/data/version_stamps.hpp"
 #include "runtime/serving/json_elements.hpp"
+#include "runtime/serving/openai_reply.hpp"
 #include "runtime/serving/reply_content.hpp"
 
 namespace spillway {
@@ -79,9 +81,30 @@ void write_protocol_body(framed_reply& reply, const served_model& model, const t
   }
 }
 
+void write_body(framed_reply& reply, const served_model& model, const task& result) {
+  const json& request = result.field(request_field);
+  if (request.contains("error")) {
+    throw unanswerable(request.at("status"), request.at("error"));
+  }
+  if (request.contains("is_gap")) {
+    reply.frame.status = link_frame::no_content;
+  } else if (model.speaks_openai) {
+    reply.body = openai_piece(result);
+  } else if (reply.frame.form == request_form::raw) {
+    reply.body = raw_body(reply_content::of(model, result).outputs);
+  } else {
+    write_protocol_body(reply, model, result, reply_content::of(model, result));
+  }
+  if (request.contains("span") && reply.frame.json_bytes != link_frame::all_json) {
+    throw unanswerable(400, "the events of a stream are JSON, so ask for no binary outputs");
+  }
+}
+
 }  // namespace
 
 std::string error_body(std::string_view cause) { return json_text({{"error", cause}}); }
+
+std::string cause_in(std::string_view error_body) { return json::parse(error_body).at("error"); }
 
 framed_reply error_reply(std::uint64_t number, int status, std::string_view cause) {
   return {{.number = number, .status = status}, error_body(cause)};
@@ -89,28 +112,24 @@ framed_reply error_reply(std::uint64_t number, int status, std::string_view caus
 
 framed_reply write_reply(const served_model& model, const task& result) {
   const json& request = result.field(request_field);
-  const std::uint64_t number = request.at("number");
+  framed_reply reply{{.number = request.at("number"),
+                      .version = stamp_of(result, model.leader).value_or(0),
+                      .span = reply_span_of(result).value_or(reply_span()),
+                      .status = 200,
+                      .form = request.contains("raw") ? request_form::raw : request_form::inference,
+                      .delivery = request.value("delivery", openai_delivery::whole)}};
+  const auto fail = [&](int status, std::string_view cause) {
+    reply = {{.number = reply.frame.number, .span = reply.frame.span, .status = status},
+             error_body(cause)};
+  };
   try {
-    if (request.contains("error")) {
-      throw unanswerable(request.at("status"), request.at("error"));
-    }
-    framed_reply reply{
-        {.number = number, .status = 200, .is_raw = request.contains("raw") ? 1 : 0}};
-    if (!model.leader.empty() && result.fields().contains("versions")) {
-      reply.frame.version = result.field("versions").value(model.leader, std::uint64_t{0});
-    }
-    const reply_content content = reply_content::of(model, result);
-    if (reply.frame.is_raw != 0) {
-      reply.body = raw_body(content.outputs);
-    } else {
-      write_protocol_body(reply, model, result, content);
-    }
-    return reply;
+    write_body(reply, model, result);
   } catch (const unanswerable& error) {
-    return error_reply(number, error.status, error.what());
+    fail(error.status, error.what());
   } catch (const std::exception& error) {
-    return error_reply(number, 500, fmt::format("the reply cannot be written: {}", error.what()));
+    fail(500, fmt::format("the reply cannot be written: {}", error.what()));
   }
+  return reply;
 }
 
 }  // namespace spillway

@@ -17,6 +17,7 @@ framed_reply write_reply(const served_model& model, const task& result);
 
 /// The protocol's body for an error.
 std::string error_body(std::string_view cause);
+std::string cause_in(std::string_view error_body);
 framed_reply error_reply(std::uint64_t number, int status, std::string_view cause);
 
 }  // namespace spillway

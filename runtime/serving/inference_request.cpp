@@ -13,53 +13,12 @@
 #include "runtime/execution/request_inputs.hpp"
 #include "runtime/serving/json_elements.hpp"
 #include "runtime/serving/nested_value.hpp"
+#include "runtime/serving/request_json.hpp"
 
 namespace spillway {
 namespace {
 
 using lengths = std::vector<std::int64_t>;
-
-template <class... Values>
-[[noreturn]] void reject(fmt::format_string<Values...> cause, Values&&... values) {
-  throw std::invalid_argument(fmt::format(cause, std::forward<Values>(values)...));
-}
-
-/// Before parsing, so that a refusal costs no memory.
-void check_nesting(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    const char letter = text[at];
-    if (in_string) {
-      at += letter == '\\' ? 1 : 0;
-      in_string = letter != '"';
-    } else if (letter == '"') {
-      in_string = true;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > deepest_request_nesting) {
-      reject("the JSON nests more than {} deep at byte {}", deepest_request_nesting, at);
-    }
-  }
-}
-
-json parse_head(std::string_view text) {
-  if (text.size() > most_json_bytes) {
-    reject("the JSON is longer than {} MiB. Send large tensors as binary data.",
-           most_json_bytes >> 20);
-  }
-  check_nesting(text);
-  try {
-    json head = json::parse(text);
-    if (!head.is_object()) {
-      reject(R"(the body must be a JSON object with "inputs")");
-    }
-    return head;
-  } catch (const json::exception& error) {
-    const std::string_view words = error.what();
-    reject("the body is not JSON: {:.300}", words.substr(words.find(']') + 2));
-  }
-}
 
 /// Null if it is absent or null. `owner` begins the message.
 const json* member(const json& object, const char* key, json::value_t kind,
@@ -426,10 +385,12 @@ class request_reader {
 task read_request(const served_model& model, std::size_t position, const link_frame& frame,
                   std::string_view body) {
   json request{{"number", frame.number}, {"model", position}};
-  if (frame.is_raw != 0) {
+  if (frame.form == request_form::raw) {
     request["raw"] = true;
+  } else if (is_in_pieces(frame.form)) {
+    request["span"] = {frame.span.from, frame.span.to};
   }
-  if (frame.is_raw != 0 || frame.json_bytes == 0) {
+  if (frame.form == request_form::raw || frame.json_bytes == 0) {
     return request_reader(model, body).read_raw(std::move(request));
   }
   if (frame.json_bytes != link_frame::all_json && frame.json_bytes > body.size()) {
@@ -437,7 +398,8 @@ task read_request(const served_model& model, std::size_t position, const link_fr
            frame.json_bytes, body.size());
   }
   const std::string_view head = body.substr(0, frame.json_bytes);
-  return request_reader(model, body.substr(head.size())).read(parse_head(head), std::move(request));
+  return request_reader(model, body.substr(head.size()))
+      .read(parse_request(head, "inputs"), std::move(request));
 }
 
 }  // namespace spillway

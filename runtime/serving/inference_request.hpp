@@ -7,8 +7,6 @@
 
 namespace spillway {
 
-inline constexpr std::size_t most_json_bytes = std::size_t{32} << 20;
-inline constexpr int deepest_request_nesting = 32;
 /// Of inputs, of outputs, and of parameters.
 inline constexpr std::size_t most_request_entries = 1024;
 inline constexpr std::size_t most_bytes_elements = std::size_t{1} << 20;

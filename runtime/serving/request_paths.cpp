@@ -4,25 +4,23 @@
 
 #include <set>
 
+#include "runtime/flow/held_replies.hpp"
 #include "runtime/settings/stage_maker.hpp"
 
 namespace spillway {
 namespace {
 
-bool is_http(const planned_stage& stage) { return stage.uses == "http"; }
-bool is_reply(const planned_stage& stage) { return stage.uses == "reply"; }
-
 served_model model_of(const planned_stage& source) {
-  return served_model::from(source.make.target<stage_maker>()->with());
+  return served_model::from(source.make.target<stage_maker>()->with(), source.uses == "openai");
 }
 
 void check_end_of_path(const stage_entry& entry) {
   for (const char* key : {"isolation", "timeout", "key", "gather", "ordered", "replicas"}) {
     if (entry.find(key)) {
-      entry.refuse(
-          key, fmt::format("`{}` cannot apply to a stage that uses \"{}\". Give it to a "
-                           "stage between that and its {}.",
-                           key, entry.planned.uses, is_http(entry.planned) ? "reply" : "source"));
+      entry.refuse(key, fmt::format("`{}` cannot apply to a stage that uses \"{}\". Give it to a "
+                                    "stage between that and its {}.",
+                                    key, entry.planned.uses,
+                                    entry.planned.takes_requests() ? "reply" : "source"));
     }
   }
 }
@@ -45,7 +43,7 @@ std::vector<double> ways_to_replies(const std::vector<stage_entry>& entries,
   std::vector<double> ways(entries.size());
   replies.resize(entries.size());
   for (stage_id id = entries.size(); id-- > 0;) {
-    if (is_reply(entries[id].planned)) {
+    if (entries[id].planned.is_reply()) {
       ways[id] = 1;
       replies[id] = id;
     }
@@ -64,7 +62,7 @@ void mark_on_path(stage_entry& entry, stage_id reply, bool is_only_way) {
                  "it serves requests, and a dropped one would get no answer. Remove `when_full`: "
                  "the server refuses what there is no room for.");
   }
-  if (stage.kind.is_source || is_reply(stage)) {
+  if (stage.kind.is_source || stage.is_reply()) {
     return;
   }
   stage.must_pass_on_requests =
@@ -82,15 +80,28 @@ std::size_t instances_of(const planned_stage& stage) {
   return std::min(count, stage.instances.value_or(count));
 }
 
-void add_stage(served_model& model, const planned_stage& stage) {
+/// The model is ready only once these are.
+void add_with_asked(served_model& model, const plan& planned, const planned_stage& stage) {
+  if (std::ranges::count(model.stages, stage.name) > 0) {
+    return;
+  }
   model.stages.push_back(stage.name);
-  model.deadline = std::max(model.deadline, stage.deadline);
-  // A batch that waits to fill is slow for want of requests, not for too many.
-  model.at_once =
-      std::max({model.at_once, instances_of(stage), stage.batch_least > 1 ? 2 * stage.batch : 1});
+  for (const stage_id asked : stage.asks) {
+    add_with_asked(model, planned, planned.stages[asked]);
+  }
   if (!stage.follows.empty()) {
     model.leader = stage.follows.front().name;
   }
+}
+
+void add_stage(served_model& model, const plan& planned, const planned_stage& stage) {
+  add_with_asked(model, planned, stage);
+  model.deadline = std::max(model.deadline, stage.deadline);
+  model.gap_deadline = std::max(model.gap_deadline, stage.gap_deadline);
+  model.has_engine = model.has_engine || stage.is_resident;
+  // A batch that waits to fill is slow for want of requests, not for too many.
+  model.at_once =
+      std::max({model.at_once, instances_of(stage), stage.batch_least > 1 ? 2 * stage.batch : 1});
   if (stage.key && std::ranges::count(stage.inputs, model.source) > 0) {
     model.keys.push_back(*stage.key);
   }
@@ -104,7 +115,7 @@ void mark_request_paths(std::vector<stage_entry>& entries) {
   std::vector<bool> is_fed(entries.size());
   std::set<std::string> names;
   for (stage_id source = 0; source < entries.size(); ++source) {
-    if (!is_http(entries[source].planned)) {
+    if (!entries[source].planned.takes_requests()) {
       continue;
     }
     check_end_of_path(entries[source]);
@@ -125,13 +136,18 @@ void mark_request_paths(std::vector<stage_entry>& entries) {
     }
   }
   for (stage_id id = 0; id < entries.size(); ++id) {
-    if (!is_reply(entries[id].planned)) {
+    if (!entries[id].planned.is_reply()) {
       continue;
     }
     check_end_of_path(entries[id]);
     if (!is_fed[id]) {
-      entries[id].refuse("from",
-                         R"(it has nobody to answer: no stage that uses "http" leads to it)");
+      entries[id].refuse(
+          "from", R"(it has nobody to answer: no stage that uses "http" or "openai" leads to it)");
+    }
+  }
+  for (const stage_entry& entry : entries) {
+    if (entry.planned.gap_deadline && !entry.planned.reply) {
+      entry.refuse("deadline", "a deadline `between` outputs is for a stage that answers requests");
     }
   }
 }
@@ -139,7 +155,7 @@ void mark_request_paths(std::vector<stage_entry>& entries) {
 std::vector<served_model> models_of(const plan& planned) {
   std::vector<served_model> models;
   for (stage_id source = 0; source < planned.stages.size(); ++source) {
-    if (!is_http(planned.stages[source])) {
+    if (!planned.stages[source].takes_requests()) {
       continue;
     }
     served_model& model = models.emplace_back(model_of(planned.stages[source]));
@@ -147,11 +163,12 @@ std::vector<served_model> models_of(const plan& planned) {
     std::set<stage_id> reached{source};
     for (stage_id id = source + 1; id < planned.stages.size(); ++id) {
       const planned_stage& stage = planned.stages[id];
-      if ((stage.reply || is_reply(stage)) && std::ranges::any_of(stage.inputs, [&](stage_id from) {
-            return reached.contains(from);
-          })) {
+      if ((stage.reply || stage.is_reply()) &&
+          std::ranges::any_of(stage.inputs,
+                              [&](stage_id from) { return reached.contains(from); })) {
         reached.insert(id);
-        add_stage(model, stage);
+        add_stage(model, planned, stage);
+        model.commits_replies = model.commits_replies || held_replies::are_needed(planned, id);
       }
     }
   }

@@ -95,15 +95,21 @@ bool tensor_spec::accepts(std::span<const std::int64_t> given) const {
   });
 }
 
-served_model served_model::from(const options& with) {
-  served_model model{with.get<std::string>("model"), read_specs(with, "inputs"),
-                     read_specs(with, "outputs")};
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.';
+served_model served_model::from(const options& with, bool speaks_openai) {
+  served_model model{with.get<std::string>("model"), speaks_openai};
+  const auto is_plain = [&](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' ||
+           (speaks_openai && (letter == '/' || letter == ':'));
   };
   if (model.name.empty() || model.name.starts_with('.') ||
       !std::ranges::all_of(model.name, is_plain)) {
-    with.refuse("model", "is part of a URL, so it must be letters, digits, -, _ and inner dots");
+    with.refuse("model", fmt::format("is part of a URL, so it must be letters, digits, -, _{} and "
+                                     "inner dots",
+                                     speaks_openai ? ", /, :" : ""));
+  }
+  if (!speaks_openai) {
+    model.inputs = read_specs(with, "inputs");
+    model.outputs = read_specs(with, "outputs");
   }
   model.queue = find_between<std::size_t>(with, "queue", 1, 16'384).value_or(model.queue);
   model.timeout = with.get("timeout", model.timeout);

@@ -32,15 +32,16 @@ struct tensor_spec {
   [[nodiscard]] bool accepts(std::span<const std::int64_t> given) const;
 };
 
-/// What one `http` stage serves.
+/// What one `http` or `openai` stage serves.
 struct served_model {
   /// Reads the stage's options.
-  static served_model from(const options& with);
+  static served_model from(const options& with, bool speaks_openai);
 
   std::string name;
+  bool speaks_openai = false;
   /// Where either is empty, anything goes.
-  std::vector<tensor_spec> inputs;
-  std::vector<tensor_spec> outputs;
+  std::vector<tensor_spec> inputs = {};
+  std::vector<tensor_spec> outputs = {};
   /// The most requests that it holds unanswered.
   std::size_t queue = 1024;
   duration timeout = std::chrono::seconds(60);
@@ -50,7 +51,13 @@ struct served_model {
   // The rest follows from the stages between it and its reply.
   std::size_t source = 0;
   std::vector<std::string> stages = {};
+  /// For a reply, or its first piece, and for the gaps between pieces.
   std::optional<duration> deadline = {};
+  std::optional<duration> gap_deadline = {};
+  /// Its requests pass through a `generate`.
+  bool has_engine = false;
+  /// Its replies are committed before they are sent, so a recovery takes none back.
+  bool commits_replies = false;
   /// So many requests can be under way without any waiting for another.
   std::size_t at_once = 1;
   /// The output whose version replies carry, as `follows` spells it.

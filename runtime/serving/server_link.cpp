@@ -9,6 +9,8 @@
 #include "runtime/host/limits.hpp"
 #include "runtime/serving/frame_reader.hpp"
 #include "runtime/serving/inference_request.hpp"
+#include "runtime/serving/openai_request.hpp"
+#include "runtime/serving/reply_content.hpp"
 
 namespace spillway {
 namespace {
@@ -78,11 +80,14 @@ void server_link::read_requests() {
 
 void server_link::accept(const link_frame& frame, std::string_view body) {
   try {
-    arrival next{read_request(model_, position_, frame, body),
+    const auto read = model_.speaks_openai ? read_openai_request : read_request;
+    arrival next{read(model_, position_, frame, body),
                  std::chrono::steady_clock::time_point(duration(frame.received_ns))};
     const std::scoped_lock lock(arriving_);
     arrivals_.push_back(std::move(next));
     arrived_bytes_ += body.size();
+  } catch (const unanswerable& refusal) {
+    send(std::array{error_reply(frame.number, refusal.status, refusal.what())});
   } catch (const std::invalid_argument& mistake) {
     send(std::array{error_reply(frame.number, 400, mistake.what())});
   } catch (const std::exception& error) {

@@ -86,9 +86,9 @@ std::vector<std::string> names_in(const setting& table, const std::string& key) 
 
 /// Without the keys that are about other stages, or about where it runs.
 setting on_its_own(const setting& table, std::size_t inputs) {
-  constexpr auto left_out =
-      std::to_array<std::string_view>({"devices", "gather", "instances", "isolation", "nodes",
-                                       "replicas", "share", "timeout", "width"});
+  constexpr auto left_out = std::to_array<std::string_view>(
+      {"asks", "devices", "gather", "instances", "isolation", "max_lag", "nodes", "replicas",
+       "share", "timeout", "width"});
   setting kept = setting::table(table.where());
   for (const setting& entry : table.children()) {
     // Stand-ins are separate sources, among which there is no order.

@@ -37,6 +37,16 @@ std::vector<pid_t> governed_tree::members() {
   return processes_.members();
 }
 
+void governed_tree::set_has_tasks(bool has_tasks) {
+  const std::scoped_lock lock(mutex_);
+  has_tasks_ = has_tasks;
+  has_news_ = true;
+  if (alarm_ && has_tasks != reading_.is_engaged) {
+    alarm_->is_urgent = true;
+    alarm_->bell.ring();
+  }
+}
+
 governor::lane*& governor::lane::current() {
   thread_local lane* current = nullptr;
   return current;
@@ -54,6 +64,7 @@ void governor::lane::attach(const std::shared_ptr<governed_tree>& tree) {
     is_first = tree->callers_.empty();
     tree->callers_.push_back(id_);
     ++tree->calls_;
+    tree->alarm_ = owner_.alarm_;
     owner_.lanes_[id_].tree = tree;
     if (tree->is_scheduled_ && !std::exchange(tree->is_known_, true)) {
       owner_.trees_.push_back(tree);
@@ -66,7 +77,7 @@ void governor::lane::attach(const std::shared_ptr<governed_tree>& tree) {
   }
   owner_.enforce(*tree);
   if (tree->is_scheduled_ && owner_.is_dozing_.exchange(false)) {
-    owner_.bell_.ring();
+    owner_.alarm_->bell.ring();
   }
 }
 
@@ -115,7 +126,7 @@ governor::governor(std::vector<int> cores, std::size_t lanes, engine_access with
 
 void governor::close() {
   closing_ = true;
-  bell_.ring();
+  alarm_->bell.ring();
   if (thread_.joinable()) {
     thread_.join();
   }
@@ -206,7 +217,8 @@ void governor::watch() {
   gpu::name_thread("governor");
   gpu::prefer_quick_wakeups();
   for (clock::time_point last = clock::now(); !closing_;) {
-    if (bell_.wait(last + (is_dozing_ ? quiet_interval : reading_interval))) {
+    const bool is_rung = alarm_->bell.wait(last + (is_dozing_ ? quiet_interval : reading_interval));
+    if (!alarm_->is_urgent.exchange(false) && is_rung) {
       last = std::max(last, clock::now() - reading_interval / 2);
       continue;
     }
@@ -255,13 +267,16 @@ bool governor::read(governed_tree& tree, duration interval) {
   const duration outside = std::exchange(tree.outside_calls_, {});
   const duration used = total - std::exchange(own.cpu_time, total);
   const bool was_paused = std::exchange(tree.was_paused_, tree.processes_.is_paused());
-  const bool is_quiet = !was_paused && used < scaled(interval, least_use);
-  const bool works_outside = outside >= scaled(interval, resident_use);
+  // A reading that has come early says too little.
+  const bool is_quiet =
+      !was_paused && interval >= reading_interval / 2 && used < scaled(interval, least_use);
+  const bool works_outside = outside >= scaled(std::max(interval, reading_interval), resident_use);
   own.uncharged += outside;
 
   if (tree.has_ended_) {
     own.surplus = 0;
-  } else if (!tree.processes_.is_paused()) {
+    own.is_engaged = false;
+  } else if (!read_engine(tree, is_quiet) && !tree.processes_.is_paused()) {
     const duration age = clock::now() - own.surveyed_at;
     const bool is_lasting = in_same_call || is_resident || works_outside;
     // A tree that has used no time has no new threads. One that seems asleep may have.
@@ -278,6 +293,22 @@ bool governor::read(governed_tree& tree, duration interval) {
   }
   return tree.has_ended_ || is_resident || own.surplus > 0 || own.is_asleep != was_asleep ||
          own.uncharged >= reading_interval;
+}
+
+bool governor::read_engine(governed_tree& tree, bool is_quiet) {
+  governed_tree::reading& own = tree.reading_;
+  const bool has_news = std::exchange(tree.has_news_, false);
+  if (!has_news && !tree.has_tasks_) {
+    return false;
+  }
+  own.is_engaged = tree.has_tasks_ && (has_news || !is_quiet);
+  own.surplus = own.last_surplus = own.is_engaged ? 1 : 0;
+  // Its engine's threads must be known, or they would not be confined.
+  if (own.is_engaged && clock::now() - own.surveyed_at >= quiet_interval) {
+    tree.processes_.scan();
+    own.surveyed_at = clock::now();
+  }
+  return true;
 }
 
 void governor::survey(governed_tree& tree, int wanted_by_steps, bool works_outside_calls) const {
@@ -305,16 +336,18 @@ void governor::report(const std::shared_ptr<governed_tree>& tree, dispatcher& la
     lanes.set_asleep(id, own.is_asleep && own.calls == tree->calls_, now);
   }
   occupancy held;
+  const int cores =
+      own.is_engaged ? flow.instances(tree->stage_, host_device_id).width() : own.surplus;
   if (const std::optional<lane_id> id = tree->resident_) {
     held = lanes.take_occupancy(
         *id, tree->callers_.empty() ? std::nullopt : std::optional(tree->callers_.front()), now);
-    lanes.resize_resident(*id, own.surplus, now);
+    lanes.resize_resident(*id, cores, now);
     if (own.surplus == 0) {
       lanes_[*id].tree.reset();
       tree->resident_.reset();
     }
   } else if (own.surplus > 0) {
-    tree->resident_ = lanes.open_resident(tree->stage_, own.surplus, now);
+    tree->resident_ = lanes.open_resident(tree->stage_, cores, now);
     if (tree->resident_) {
       lanes_[*tree->resident_] = {.tree = tree};
     }

@@ -13,6 +13,13 @@
 
 namespace spillway::workers {
 
+/// What wakes a governor. A tree may outlive that.
+struct governor_alarm {
+  gpu::doorbell bell;
+  /// It is to read the trees at once.
+  std::atomic<bool> is_urgent = false;
+};
+
 /// A worker's processes, as its governor knows them.
 class governed_tree {
  public:
@@ -24,6 +31,9 @@ class governed_tree {
   void kill();
   [[nodiscard]] bool is_paused();
   [[nodiscard]] std::vector<pid_t> members();
+  /// For an engine, at each new task and after its last. It then gets or gives up its stage's
+  /// width at once, and not only when it has been seen to work or rest.
+  void set_has_tasks(bool has_tasks);
 
  private:
   friend class governor;
@@ -39,6 +49,8 @@ class governed_tree {
     int last_surplus = 0;
     int surplus = 0;
     bool is_asleep = false;
+    /// It wants its stage's width.
+    bool is_engaged = false;
     /// CPU time outside calls that no stage has been charged yet.
     duration uncharged{};
   };
@@ -46,13 +58,17 @@ class governed_tree {
   const stage_id stage_;
   const bool is_scheduled_;
 
-  /// Guards the next five, and is taken before the governor's.
+  /// Guards the next eight, and is taken before the governor's.
   std::mutex mutex_;
   process_tree processes_;
   duration counted_{};
   duration outside_calls_{};
   bool was_paused_ = false;
   bool has_ended_ = false;
+  bool has_tasks_ = false;
+  /// `set_has_tasks` has been called since the last reading.
+  bool has_news_ = false;
+  std::shared_ptr<governor_alarm> alarm_;
 
   // Under the governor's mutex.
   std::vector<lane_id> callers_;
@@ -132,6 +148,8 @@ class governor {
   void watch();
   /// True if the dispatcher must hear of it.
   bool read(governed_tree& tree, duration interval);
+  /// False unless the tree is an engine whose tasks tell what it wants.
+  static bool read_engine(governed_tree& tree, bool is_quiet);
   void survey(governed_tree& tree, int wanted_by_steps, bool works_outside_calls) const;
   void report(const std::shared_ptr<governed_tree>& tree, dispatcher& lanes, node_flow& flow,
               run_time now);
@@ -148,7 +166,7 @@ class governor {
 
   std::atomic<bool> is_dozing_ = true;
   std::atomic<bool> closing_ = false;
-  gpu::doorbell bell_;
+  const std::shared_ptr<governor_alarm> alarm_ = std::make_shared<governor_alarm>();
   std::thread thread_;
 };
 

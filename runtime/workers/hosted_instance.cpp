@@ -1,6 +1,7 @@
 #include "runtime/workers/hosted_instance.hpp"
 
 #include "runtime/execution/generator_access.hpp"
+#include "runtime/execution/question_log.hpp"
 #include "runtime/execution/restoring.hpp"
 #include "runtime/workers/protocol.hpp"
 
@@ -108,11 +109,26 @@ void hosted_instance::step_each(const batch& inputs, message::done& done) {
   }
 }
 
-void hosted_instance::run(const message::resume& /*method*/, exchange& call) {
+detail::answer hosted_instance::accept(const message::answer& given, exchange& call) {
+  detail::answer whole{.failure = given.failure, .blames_input = given.blames_input};
+  while (whole.outputs.size() < given.outputs) {
+    whole.outputs.push_back(commons_.node.loans().accept_task(call.received));
+  }
+  return whole;
+}
+
+void hosted_instance::run(const message::answer& method, exchange& call) {
+  dynamic_cast<takes_answers&>(*stage_).hear_answer(method.number, accept(method, call), context_);
+}
+
+void hosted_instance::run(const message::resume& method, exchange& call) {
   work& own = enter_work(call.request);
   const auto coroutine = generator_access::coroutine_of(own.rest);
-  coroutine.resume();
   generator::promise_type& promise = coroutine.promise();
+  if (method.answered) {
+    promise.answered = accept(*method.answered, call);
+  }
+  coroutine.resume();
   if (promise.failure) {
     std::rethrow_exception(promise.failure);
   }
@@ -121,7 +137,13 @@ void hosted_instance::run(const message::resume& /*method*/, exchange& call) {
   } else if (task* const output = std::get_if<task>(&promise.yielded)) {
     context_.emit(std::move(*output));
   } else if (const wait_until* const pause = std::get_if<wait_until>(&promise.yielded)) {
-    call.done.until = pause->time;
+    call.done.waits.until = pause->time;
+  } else if (auto* const asked = std::get_if<detail::question>(&promise.yielded)) {
+    lineage_index no_parents;
+    borrower::describe(asked->asked, call.beside, empty_batch, no_parents);
+    call.done.waits.asks = asked->stage;
+  } else {
+    call.done.waits.awaits_version = std::holds_alternative<next_version>(promise.yielded);
   }
 }
 

@@ -44,6 +44,9 @@ class hosted_instance {
   void run(const message::resume& method, exchange& call);
   void run(const message::save& method, exchange& call);
   void run(const message::restore& method, exchange& call);
+  void run(const message::answer& method, exchange& call);
+  static void run(const message::abandon& /*method*/, exchange& /*call*/) {}
+  detail::answer accept(const message::answer& given, exchange& call);
   work& enter_work(const message::instance_call& request);
   void step_each(const batch& inputs, message::done& done);
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "runtime/base/time.hpp"
+#include "runtime/data/request_field.hpp"
 
 // All that a node, its zygote and its workers say to each other. Tasks and tensors travel beside a
 // message, as its attachments. All memory that both sides know of is the node's, on loan to the
@@ -71,6 +72,14 @@ struct start {
   int replica = 0;
   int node = 0;
 };
+/// With its outputs.
+struct answer {
+  std::size_t outputs = 0;
+  std::optional<std::string> failure = {};
+  bool blames_input = false;
+  /// Of the question, if a deferred step has asked it.
+  std::uint64_t number = 0;
+};
 struct produce {};
 /// With its inputs.
 struct step {
@@ -85,11 +94,16 @@ struct on_timer {
 };
 struct finish {};
 /// Carries on the generator that one of the four above returned.
-struct resume {};
+struct resume {
+  /// If that has asked.
+  std::optional<answer> answered = {};
+};
 /// Its `done` comes with the state.
 struct save {};
 /// With the state.
 struct restore {};
+/// Calls nothing of the stage, and so only brings `abandoned`.
+struct abandon {};
 
 /// What a context knows, and that stays the same throughout a call.
 struct call_terms {
@@ -101,7 +115,8 @@ struct call_terms {
 };
 
 struct instance_call {
-  std::variant<start, produce, step, on_timer, finish, resume, save, restore> method;
+  std::variant<start, produce, step, on_timer, finish, resume, save, restore, answer, abandon>
+      method;
   std::uint64_t instance = 0;
   /// Names the generator, for a method that may return one.
   std::uint64_t work = 0;
@@ -137,11 +152,18 @@ struct gpu_traffic {
   /// How long its model took to come back from the host, if it did.
   std::optional<duration> return_time = {};
 };
+/// What a generator waits for, if anything.
+struct pause {
+  std::optional<duration> until = {};
+  bool awaits_version = false;
+  /// The stage that it asks. The question comes with the `done`.
+  std::optional<std::string> asks = {};
+};
 struct done {
   std::optional<error> thrown = {};
-  /// There is a generator to `resume`, but not before `until`.
+  /// There is a generator to `resume`.
   bool is_pending = false;
-  std::optional<duration> until = {};
+  pause waits = {};
   /// The step overlaps, and will `complete` later.
   bool is_in_flight = false;
   /// For a run of steps: how many, and what the next one threw.
@@ -268,6 +290,13 @@ struct complete {
   /// These are only its outputs so far. The node says `taken` once they have found room.
   bool goes_on = false;
   std::optional<std::string> failure = {};
+  bool blames_input = false;
+};
+/// With a deferred step's question. Its `answer` comes as a call.
+struct ask {
+  std::uint64_t step = 0;
+  std::string stage;
+  std::uint64_t number = 0;
 };
 struct wake {
   std::uint64_t instance = 0;
@@ -275,7 +304,16 @@ struct wake {
 struct lost_gpu {
   std::string cause;
 };
-using news = std::variant<complete, wake, release, lost_gpu>;
+using news = std::variant<complete, ask, wake, release, lost_gpu>;
+
+// The other way on that channel, to a Python worker's event loop.
+
 struct taken {};
+/// Of whoever waits for a deferred step.
+struct caller {
+  std::uint64_t step = 0;
+  caller_state state = caller_state::waits;
+};
+using feedback = std::variant<taken, caller>;
 
 }  // namespace spillway::workers::message

@@ -27,9 +27,9 @@ void node_link::tell_releases() {
   });
 }
 
-void node_link::await_receipt() {
+message::feedback node_link::await_feedback() {
   attachments none;
-  or_exit([&] { return news_.receive<message::taken>(none); });
+  return or_exit([&] { return news_.receive<message::feedback>(none); });
 }
 
 bool node_link::is_in_call() const {

@@ -21,8 +21,8 @@ class node_link {
   // From any thread.
   void tell(const message::news& news, attachments&& beside = {});
   void tell_releases();
-  /// Waits for the next `taken`. The descriptor for news is readable once one has come.
-  void await_receipt();
+  /// The descriptor for news is readable once some has come.
+  message::feedback await_feedback();
 
   // These throw std::logic_error outside a call, or on another thread.
   /// It leaves with the next question, or when the call is done.

@@ -31,9 +31,15 @@ void run_on_threads(parallel_loop& loop, int threads, memory_account* payer) {
 }
 
 void tell_ending(node_link& node, const actor_notice& ending, const batch& parents) {
-  message::complete news{.step = ending.deferral};
+  message::complete news{.step = ending.deferral, .blames_input = ending.blames_input};
   lineage_index index;
   attachments beside;
+  if (ending.what == actor_notice::kind::question) {
+    const auto& [stage, asked] = ending.outputs.front();
+    borrower::describe(asked, beside, {}, index);
+    node.tell(message::ask{ending.deferral, stage, ending.question_number}, std::move(beside));
+    return;
+  }
   try {
     for (const auto& [name, output] : ending.outputs) {
       borrower::describe(output, beside, parents, index);

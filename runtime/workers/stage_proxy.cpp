@@ -1,6 +1,7 @@
 #include "runtime/workers/stage_proxy.hpp"
 
 #include "runtime/execution/lives_in_worker.hpp"
+#include "runtime/execution/question_log.hpp"
 #include "runtime/execution/restoring.hpp"
 #include "runtime/execution/run_of_steps.hpp"
 #include "runtime/execution/step_errors.hpp"
@@ -39,6 +40,7 @@ struct remote_work {
 
 class stage_proxy final : public detail::any_stage,
                           public takes_runs,
+                          public takes_answers,
                           public takes_manifests,
                           public lives_in_worker {
  public:
@@ -103,6 +105,26 @@ class stage_proxy final : public detail::any_stage,
                  std::move(beside));
   }
 
+  void hear_answer(std::uint64_t number, const detail::answer& given, context& ctx) override {
+    worker_call call(*place_->host, {.name = "step", .ctx = &ctx});
+    attachments beside;
+    message::answer described = lend(*place_->host, given, beside);
+    described.number = number;
+    make_or_fail(call, *place_, {std::move(described)}, std::move(beside));
+  }
+
+  void end_abandoned_work(context& ctx) override {
+    if (!place_ || place_->abandoned.empty() || place_->host->has_ended()) {
+      return;
+    }
+    try {
+      worker_call call(*place_->host, {.name = "step", .ctx = &ctx, .timeout = planned_.timeout});
+      make(call, *place_, {message::abandon{}});
+    } catch (const std::exception&) {
+      return;  // No task is to blame, and the next call will find that the worker has ended.
+    }
+  }
+
   bool reattach() override {
     failure_in_run_ = {};
     if (!place_ || place_->host->has_ended() || place_->host->is_discarded()) {
@@ -121,6 +143,13 @@ class stage_proxy final : public detail::any_stage,
   }
 
  private:
+  static message::answer lend(worker& host, const detail::answer& given, attachments& beside) {
+    for (const task& output : given.outputs) {
+      host.loans().lend(output, beside);
+    }
+    return {given.outputs.size(), given.failure, given.blames_input};
+  }
+
   static message::done make(worker_call& call, placement& place, message::instance_call request,
                             attachments&& beside = {}) {
     request.instance = place.number;
@@ -227,13 +256,20 @@ class stage_proxy final : public detail::any_stage,
 
   // What the worker's generator yields for an output has been emitted by then.
   generator resume(worker_call::terms terms, remote_work work) {
-    for (;;) {
-      const std::optional<duration> until = resume_once(terms, work);
+    for (std::optional<detail::answer> answered;;) {
+      task asked;
+      const message::pause waits = resume_once(terms, work, std::exchange(answered, {}), asked);
       if (!work.home) {
         co_return;
       }
-      if (until) {
-        const wait_until pause{*until};
+      if (waits.asks) {
+        question<detail::answer> passed_on{{*waits.asks, std::move(asked)}};
+        answered = co_await std::move(passed_on);
+      } else if (waits.until) {
+        const wait_until pause{*waits.until};
+        co_yield pause;
+      } else if (waits.awaits_version) {
+        const next_version pause;
         co_yield pause;
       } else {
         const next_step pause;
@@ -242,16 +278,26 @@ class stage_proxy final : public detail::any_stage,
     }
   }
 
-  std::optional<duration> resume_once(const worker_call::terms& terms, remote_work& work) {
-    worker_call call(*work.home->host, terms);
-    const message::done done = make_or_fail(call, *work.home,
-                                            {.method = message::resume{},
-                                             .work = work.number,
-                                             .is_restoring = terms.ctx->is_restoring()});
+  message::pause resume_once(const worker_call::terms& terms, remote_work& work,
+                             const std::optional<detail::answer>& answered, task& asked) {
+    worker& host = *work.home->host;
+    worker_call call(host, terms);
+    attachments beside;
+    message::resume method;
+    if (answered) {
+      method.answered = lend(host, *answered, beside);
+    }
+    const message::done done = make_or_fail(
+        call, *work.home,
+        {.method = method, .work = work.number, .is_restoring = terms.ctx->is_restoring()},
+        std::move(beside));
+    if (done.waits.asks) {
+      asked = host.loans().take(call.received(), {}, true);
+    }
     if (!done.is_pending) {
       end(terms, work);
     }
-    return done.until;
+    return done.waits;
   }
 
   void end(const worker_call::terms& terms, remote_work& work) {

@@ -7,6 +7,7 @@
 
 #include "gpu/host/thread_tuning.hpp"
 #include "gpu/mps.hpp"
+#include "runtime/data/question_field.hpp"
 #include "runtime/execution/completion_state.hpp"
 #include "runtime/host/limits.hpp"
 #include "runtime/state/suspects.hpp"
@@ -18,6 +19,9 @@ worker::worker(worker_id id, const plan& planned, stage_id stage, const shared_g
     : id_(id),
       stage_(stage),
       takes_cores_(gpu == nullptr && planned.stages[stage].takes_partition()),
+      is_resident_(planned.stages[stage].is_resident),
+      hears_feedback_(planned.stages[stage].is_async),
+      keeps_state_(keeps_state(planned.stages[stage]) || planned.stages[stage].asks_for_effects),
       gpu_(gpu),
       timeout_(planned.stages[stage].timeout),
       timeout_grace_(std::chrono::seconds(planned.stages[stage].run_worker ? 2 : 0)),
@@ -82,7 +86,7 @@ void worker::time_deferred_steps(duration passed) {
     return;
   }
   for (auto& [number, step] : deferred_) {
-    step.waited += passed;
+    step.waited += step.is_held ? duration() : passed;
     if (step.waited > *timeout_ + timeout_grace_ + passed) {
       overdue_ = number;
       lock.unlock();
@@ -98,13 +102,40 @@ std::shared_ptr<void> worker::make_receipt() {
   return {nullptr, [weak = weak_from_this()](void*) {
             if (const std::shared_ptr<worker> self = weak.lock()) {
               --self->receipts_due_;
-              try {
-                const std::scoped_lock lock(self->sending_receipt_);
-                self->news_->send(message::taken{});
-              } catch (const channel_broken&) {  // NOLINT(bugprone-empty-catch): it has ended.
-              }
+              self->tell(message::taken{});
             }
           }};
+}
+
+void worker::tell(const message::feedback& news) {
+  try {
+    const std::scoped_lock lock(sending_feedback_);
+    news_->send(news);
+  } catch (const channel_broken&) {  // NOLINT(bugprone-empty-catch): it has ended.
+  }
+}
+
+void worker::hear_of_caller(std::optional<std::uint64_t> request, caller_state state) {
+  // State must not be left half changed.
+  if (keeps_state_ && request && state == caller_state::has_gone) {
+    state = caller_state::waits;
+  }
+  std::vector<std::uint64_t> steps;
+  std::unique_lock lock(mutex_);
+  for (auto& [number, step] : deferred_) {
+    const auto is_its = [&](const task& input) {
+      return (state == caller_state::has_gone ? request_behind(input) : request_number(input)) ==
+             request;
+    };
+    if (hears_feedback_ && (!request || std::ranges::all_of(step.inputs, is_its))) {
+      step.is_held = state == caller_state::is_behind;
+      steps.push_back(number);
+    }
+  }
+  lock.unlock();
+  for (const std::uint64_t step : steps) {
+    tell(message::caller{step, state});
+  }
 }
 
 duration worker::time_held_back() const {
@@ -139,6 +170,16 @@ void worker::hear(const message::wake& news, attachments& /*beside*/) {
   wake();
 }
 
+void worker::hear(const message::ask& news, attachments& beside) {
+  task asked = loans_.take(beside, {}, true);
+  std::unique_lock lock(mutex_);
+  if (const auto found = deferred_.find(news.step); found != deferred_.end()) {
+    const completion rest = found->second.rest;
+    lock.unlock();
+    detail::completion_state::ask(rest, {news.stage, std::move(asked)}, news.number);
+  }
+}
+
 void worker::hear(const message::complete& news, attachments& beside) {
   std::unique_lock lock(mutex_);
   const auto found = deferred_.find(news.step);
@@ -150,9 +191,13 @@ void worker::hear(const message::complete& news, attachments& beside) {
   if (!news.goes_on) {
     deferred_.erase(found);
   }
+  if (is_resident_ && deferred_.empty()) {
+    processes_->set_has_tasks(false);
+  }
   lock.unlock();
   if (news.failure) {
-    step.rest.fail(*news.failure);
+    news.blames_input ? detail::completion_state::blame_input(step.rest, *news.failure)
+                      : step.rest.fail(*news.failure);
     return;
   }
   for (const std::string& name : news.outputs) {
@@ -211,6 +256,9 @@ std::uint64_t worker::keep_deferred(completion rest, const batch& inputs) {
     throw channel_broken{};
   }
   deferred_.emplace(++last_deferred_, deferred_step{std::move(rest), inputs});
+  if (is_resident_) {
+    processes_->set_has_tasks(true);
+  }
   return last_deferred_;
 }
 

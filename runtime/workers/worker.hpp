@@ -77,6 +77,8 @@ class worker : public std::enable_shared_from_this<worker> {
   void set_visit(const visit* call);
   void count_instances(int change) { unfinished_instances_ += change; }
   std::uint64_t keep_deferred(completion rest, const batch& inputs);
+  /// Tells the deferred steps that serve only this request, or with none, all of them.
+  void hear_of_caller(std::optional<std::uint64_t> request, caller_state state);
   /// An empty function removes it.
   void keep_waker(std::uint64_t instance, std::function<void()> wake);
 
@@ -102,6 +104,8 @@ class worker : public std::enable_shared_from_this<worker> {
     batch inputs;
     /// Toward its stage's `timeout`.
     duration waited{};
+    /// It is not to blame for the time in which its caller does not read.
+    bool is_held = false;
   };
 
   void listen();
@@ -109,6 +113,8 @@ class worker : public std::enable_shared_from_this<worker> {
   /// Tells the worker as it goes.
   std::shared_ptr<void> make_receipt();
   void hear(const message::complete& news, attachments& beside);
+  void hear(const message::ask& news, attachments& beside);
+  void tell(const message::feedback& news);
   void hear(const message::wake& news, attachments& beside);
   void hear(const message::release& news, attachments& beside);
   void hear(const message::lost_gpu& news, attachments& beside);
@@ -117,6 +123,10 @@ class worker : public std::enable_shared_from_this<worker> {
   const worker_id id_;
   const stage_id stage_;
   const bool takes_cores_;
+  const bool is_resident_;
+  /// It has an event loop, which reads what it is told.
+  const bool hears_feedback_;
+  const bool keeps_state_;
   const shared_gpu* const gpu_;
   const std::optional<duration> timeout_;
   /// Python cancels its own steps first, which spares the others.
@@ -135,7 +145,7 @@ class worker : public std::enable_shared_from_this<worker> {
   std::mutex output_mutex_;
   std::vector<output_relay> outputs_;
   std::thread listener_;
-  std::mutex sending_receipt_;
+  std::mutex sending_feedback_;
   /// Of outputs that wait for room downstream, as their steps then do.
   std::atomic<int> receipts_due_ = 0;
 

@@ -208,6 +208,9 @@ void worker_main(const plan& planned, int rank, const message::worker_purpose& p
                 {"batch", own.batch},
                 {"replicas", own.replicas},
                 {"cores", planned.cluster.cores[rank]},
+                {"width", purpose.device == host_device_id && own.takes_all_cores
+                              ? json(planned.cluster.cores[rank])
+                              : json()},
                 {"is_gated", own.run_worker != nullptr},
                 {"may_hide_state", own.may_hide_state()},
                 {"is_heard", !main_output.consumers.empty() || !main_output.followers.empty()},

@@ -116,6 +116,10 @@ class worker_pool::parts::stage_workers final : public worker_source {
       std::ranges::for_each(present, &worker::discard);
       for_keys_.clear();
     }
+    // What the steps of the last generation would give goes nowhere.
+    for (const auto& each : present) {
+      each->hear_of_caller(std::nullopt, caller_state::has_gone);
+    }
   }
 
   std::shared_ptr<worker> assign(const gpu::device& wanted) override {
@@ -423,6 +427,18 @@ std::function<void()> worker_pool::prepare_to_end_steps() const {
     }
   }
   return [kills] { std::ranges::for_each(kills, [](const auto& kill) { kill(); }); };
+}
+
+void worker_pool::hear_of_caller(std::uint64_t request, caller_state state) const {
+  for (std::size_t stage = 0; parts_ && stage < parts_->teams().size(); ++stage) {
+    const auto& team = parts_->teams()[stage];
+    if (!team || (!team->planned().reply && team->planned().askers.empty())) {
+      continue;
+    }
+    for (const auto& each : team->workers()) {
+      each->hear_of_caller(request, state);
+    }
+  }
 }
 
 void worker_pool::silence() {

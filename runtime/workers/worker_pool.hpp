@@ -7,6 +7,7 @@
 
 #include "gpu/host/shared_block.hpp"
 #include "runtime/cluster/peer_message.hpp"
+#include "runtime/data/request_field.hpp"
 #include "runtime/observation/node_progress.hpp"
 #include "runtime/state/checkpoint.hpp"
 
@@ -58,6 +59,8 @@ class worker_pool {
   /// Returns a call that kills the workers which by then are still in the steps that they are in
   /// now.
   [[nodiscard]] std::function<void()> prepare_to_end_steps() const;
+  /// Passes it on to the deferred steps that serve the request.
+  void hear_of_caller(std::uint64_t request, caller_state state) const;
   /// The listener's `fail` is not called after this returns.
   void silence();
   /// Ends every worker at once, which fails the steps that they are taking.

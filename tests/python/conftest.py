@@ -1,6 +1,6 @@
 import json
 import os
-import random
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -12,7 +12,6 @@ import pytest
 CHECKOUT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("SPILLWAY_BUILD", CHECKOUT / "build/release"))
 VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-WORDS = "the a cat dog bird sees hears follows <b> and then . Question Answer :".split()
 
 
 def eventually(condition, seconds=60):
@@ -49,12 +48,12 @@ class Project:
         lines.append(f"sink = {{ uses = 'jsonl', from = '{before}', with.path = 'rows.jsonl' }}")
         (self.folder / "p.toml").write_text("\n".join(lines))
 
-    def spawn(self, words, **more):
+    def spawn(self, words, stdout=subprocess.PIPE, **more):
         return subprocess.Popen(
             ["env", self.mark, *words],
             env={**os.environ, **self.environment},
             cwd=self.folder.parent,
-            stdout=subprocess.PIPE,
+            stdout=stdout,
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             **more,
@@ -142,28 +141,9 @@ def gpu(project):
         pytest.skip("there is no GPU")
 
 
-@pytest.fixture
-def tiny_model(tmp_path):
-    import tokenizers
-    import torch
-    import transformers
-
-    vocabulary = {word: number for number, word in enumerate(["<end>", "?", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    folder = tmp_path / "model"
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
-    tokenizer.save_pretrained(folder)
-    torch.manual_seed(0)
-    sizes = {"n_embd": 64, "n_layer": 3, "n_head": 2, "vocab_size": len(vocabulary)}
-    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    maker = runpy.run_path(CHECKOUT / "benchmarks/gpu_check/pytorch/random_model.py")
+    maker["save_model"](folder, maker["TINY"])
     return folder
-
-
-def paragraphs(count):
-    draw = random.Random(0).choice
-    return [
-        " ".join(f"the {draw(WORDS[2:5])} {draw(WORDS[5:8])} a <b> and then" for _ in range(8))
-        for _ in range(count)
-    ]

@@ -20,11 +20,12 @@ def rehearse(project, *words, status=0):
 
 
 def test_every_check_runs_and_none_is_said_to_have_passed(project):
-    halves = [["--skip=llm", "--skip=batch-images"], ["llm", "batch-images"]]
+    jobs = ["llm-chat", "llm-grpo", "batch-images"]
+    halves = [[f"--skip={each}" for each in jobs], jobs]
     with ThreadPoolExecutor() as pool:  # Each spends much of its time on one core.
         both = list(pool.map(lambda words: rehearse(project, *words), halves))
     counts = [(each["rehearsed"], each["passed"], each["card"]) for each in both]
-    assert counts == [(5, 0, None), (2, 0, None)]
+    assert counts == [(5, 0, None), (3, 0, None)]
     shares, *_ = table = both[0]["checks"]
     for row in table:
         assert row["bounds"] and all(row["figures"][name] is not None for name in row["bounds"])
@@ -36,11 +37,11 @@ def test_every_check_runs_and_none_is_said_to_have_passed(project):
 def test_a_check_that_fails_or_hangs_stops_no_other(project, tmp_path):
     python = tmp_path / "python"
     python.write_text(
-        f'#!/bin/sh\n[ "$2" = llm ] && exec sleep 600\nexec {sys.executable} -S "$@"\n'
+        f'#!/bin/sh\n[ "$2" = llm-chat ] && exec sleep 600\nexec {sys.executable} -S "$@"\n'
     )
     python.chmod(0o755)
     project.environment["SPILLWAY_PYTHON"] = str(python)
-    results = rehearse(project, "--seconds=3", "torch-swap", "llm", status=1)
+    results = rehearse(project, "--seconds=3", "torch-swap", "llm-chat", status=1)
     without_pytorch, hung = (check["faults"][0] for check in results["checks"])
     assert "Set SPILLWAY_PYTHON" in without_pytorch and "was stopped after" in hung
     assert results["complete"]

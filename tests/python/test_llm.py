@@ -1,86 +1,97 @@
-"""examples/llm, with a tiny model that is made here."""
+"""examples/llm, with a tiny model."""
 
 import json
 import sys
 
 import pytest
-from conftest import CHECKOUT, paragraphs
+import spillway
+from conftest import CHECKOUT, eventually
+from served_run import listening
 
 torch = pytest.importorskip("torch")
+peft = pytest.importorskip("peft")
 transformers = pytest.importorskip("transformers")
 EXAMPLE = CHECKOUT / "examples/llm"
 
 
-@pytest.fixture(autouse=True)
-def example_modules(monkeypatch):
-    monkeypatch.syspath_prepend(EXAMPLE)
+def cascade(project, model, *flags):
+    return [sys.executable, EXAMPLE / "cascade.py", "--model", model, "--out", project.out, *flags]
 
 
-def test_it_learns_answers_from_each_version_and_resumes(project, tiny_model):
-    (project.folder / "<i>.txt").write_text("\n\n".join(paragraphs(100)))
-    words = [sys.executable, EXAMPLE / "cascade.py", "--model", tiny_model, "--int8"]
-    words += ["--text", project.folder, "--steps=240", "--out", project.out]
-    project.kill_once_committed(project.spawn(words), 0, "text")
+def progress(project):
+    try:
+        return json.loads((project.out / "progress.json").read_text())
+    except (FileNotFoundError, json.JSONDecodeError):
+        return {"sampled": {}, "held_out": {}}
+
+
+def test_through_a_kill_on_two_nodes_it_makes_every_update_once(project, tiny_model):
+    words = cascade(project, tiny_model, "--steps=60", "--max-lag=1", "--nodes=2")
+    words += ["--set=pipeline.checkpoint.every=200ms"]
+    project.kill_once_committed(project.spawn(words), 40, "prompts")
     project.finish(project.spawn([*words, "--resume"]))
 
-    assert 0 < project.report()["stages"]["train"]["completed"] < 240
-    results = json.loads((project.out / "answers.json").read_text())
-    for losses in results["held_out_loss"].values():
-        assert list(losses) == [str(step) for step in range(0, 241, 40)]
-        assert losses["240"] < 0.9 * losses["0"]
-    versions = [each["step"] for each in results["answers"]]
-    assert versions == sorted(versions) and versions[0] < versions[-1] == 240
-    page = (project.out / "answers.html").read_text()
-    assert "&lt;i&gt;" in page and "&lt;b&gt;" in page and "<b>" not in page
+    learn = project.report()["stages"]["learn"]
+    assert 0 < learn["completed"] < 240 and learn["lag"]["max"] == 1
+    assert list(progress(project)["sampled"]) == [str(update) for update in range(5, 65)]
+    assert "64" in progress(project)["held_out"]
+    state = spillway.load_state(project.out, "learn")
+    assert state["updates"] == 64
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    loaded = peft.PeftModel.from_pretrained(base, project.out / "adapter")
+    saved = [each for name, each in loaded.named_parameters() if "lora_" in name]
+    torch.testing.assert_close(saved, list(state["weights"].values()))
 
-    # The last version that was trained, by the loss of a model that knows nothing of the example.
-    from model import held_out_loss
-    from text import Tokens, read_paragraphs
 
-    exported = project.folder / "exported"
-    project.finish(
-        project.spawn([*project.command, "export", project.out, "train", "-o", exported])
+def test_it_chats_while_it_learns_and_afterwards(project, tiny_model):
+    with listening(project, cascade(project, tiny_model, "--steps=30")) as run:
+        versions = []
+
+        def has_the_last():
+            messages = [{"role": "user", "content": "Hello"}]
+            reply = run.client.chat.completions.create(model="smol", messages=messages, max_tokens=9)
+            versions.append(int(reply.system_fingerprint.removeprefix("version-")))
+            return versions[-1] == 35
+
+        eventually(has_the_last, 120)
+        eventually(lambda: "34" in progress(project)["held_out"])
+        learn = run.end()["stages"]["learn"]
+    assert versions == sorted(versions) and len(set(versions)) > 2
+    assert (learn["completed"], learn["lag"]["max"]) == (136, 0)
+
+
+def test_an_update_favours_the_samples_that_scored_well(tiny_model, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    from learner import Policy
+    from lessons import score
+
+    policy = Policy(tiny_model, "cpu")
+    prompt, samples = policy.tokenizer.encode("Smaller?"), ["12", "34 or 12"]
+
+    def logprobs(text):
+        tokens = policy.tokenizer.encode(text)
+        logits = policy.model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+    group = [
+        {"text": text, "tokens": policy.tokenizer.encode(text), "logprobs": logprobs(text)}
+        | {"answer": 12, "prompt_ids": prompt}
+        for text in samples
+    ]
+    policy.update([score(group)])
+    right, wrong = (sum(logprobs(each["text"])) - sum(each["logprobs"]) for each in group)
+    assert right > 0 > wrong
+
+
+def test_the_page_shows_answers_as_text(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    from page import _table
+
+    assert "&lt;b&gt;" in (page := _table({0: {"<i>": ("<b>", 1)}})) and "<i>" not in page
+
+
+def test_the_agent_gets_the_models_turns(project, tiny_model):
+    said = project.finish(
+        project.spawn([sys.executable, EXAMPLE / "agent.py", "--model", tiny_model], errors="replace")
     )
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-        exported, output_loading_info=True
-    )
-    assert not any(loading.values())
-    held_out = Tokens(str(tiny_model), read_paragraphs(project.folder)[1]).batch(seed=0, rows=12)
-    trained = next(iter(results["held_out_loss"].values()))["240"]
-    assert held_out_loss(model, held_out) == pytest.approx(trained, abs=1e-3)
-
-
-def test_merged_and_int8_weights_compute_what_the_adapter_does(tiny_model):
-    from int8 import quantize
-    from model import load_model
-    from tune import Adapter
-
-    ids = torch.arange(12)[None]
-    adapted, blocks = load_model(tiny_model, "cpu")
-    original = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits
-    torch.testing.assert_close(adapted(ids).logits, original)
-    adapter = Adapter(blocks)
-    for parameter in adapter.parameters():
-        torch.nn.init.normal_(parameter, std=0.1)
-    expected, merged = adapted(ids).logits, adapter.merged_into(blocks.state_dict())
-    assert not torch.allclose(expected, original, atol=0.1)
-
-    plain, plain_blocks = load_model(tiny_model, "cpu")
-    quantize(plain.base_model)
-    plain_blocks.load_state_dict(merged)
-    torch.testing.assert_close(plain(ids).logits, expected, atol=0.03, rtol=0)
-
-
-def test_text_is_read_however_it_was_saved(tmp_path):
-    import spillway
-    from text import read_paragraphs
-
-    text = "\n\n".join(paragraphs(30) * 2)
-    (tmp_path / "a.txt").write_text(text)
-    learned, held_out = read_paragraphs(tmp_path)
-    assert (len(learned), len(held_out)) == (27, 3) and not set(learned) & set(held_out)
-    (tmp_path / "a.txt").rename(tmp_path / "a.TXT").write_text(text, "utf-8-sig", newline="\r\n")
-    assert read_paragraphs(tmp_path) == (learned, held_out)
-    (tmp_path / "b.md").write_text("café", "latin-1")
-    with pytest.raises(spillway.PipelineError, match="b.md: byte 3 is not UTF-8"):
-        read_paragraphs(tmp_path)
+    assert said.count("     user: What is") == said.count("assistant: ") == 3

@@ -35,6 +35,9 @@ const plan& fuzzed_plan() {
     stages.add<keeper>("gathering").from(spread).gather(spread).nodes({1});
     stages.add("ordered", "pass").from(spread).ordered().queue(2).nodes({0});
     stages.add("lossy", "pass").from(source).queue(1).when_full("drop_oldest");
+    const auto actor = stages.add("actor", "pass").from(stages.add("prompts", "arrivals"));
+    stages.add<keeper>("learner").from(stage_ref(actor).follows("learner").max_lag(1).asks("tool"));
+    stages.add("tool", "pass");
     return make_plan(stages, {.cores = {4, 4}});
   }();
   return planned;
@@ -90,10 +93,14 @@ std::vector<flow_message> messages_about(stage_id id) {
     snapshot.stages.back().open_records = {{"0.1", task(), {}, {item}}};
     snapshot.stages.back().published = {{0, {1, item}}};
   }
+  using lag = flow_message::lag_notice::kind;
   return {{.publications = {{id, 0, 1, item}}, .receipts = {{id, 0}}},
           {.deliveries = {{id, true, {sent, sent}}},
            .credits = {{id, 0, 0, 2, {1ms, 1us}}},
            .drained = {id}},
+          {.answers = {{{0, id, 0, 0, "", 1}, {{item}}}}},
+          {.lag_notices = {{id, lag::has_version, 1}, {id, lag::gate_ended, 2}}},
+          {.lag_notices = {{id, lag::credit, 3}}},
           {.spent_marks = {{id, 1, 5}}},
           {.gaps = {{id, 4, 5}}, .resume_requests = {{id, 0}}},
           {.replica_batches = {{id, 1, {sent}, {}, false, 1}},

@@ -185,6 +185,20 @@ TEST_F(wire, news_of_orders_and_epochs_keeps_every_member) {
   EXPECT_EQ(stage.open_records.at(0).name, "open");
 }
 
+TEST_F(wire, answers_and_lag_notices_keep_every_member) {
+  using ::testing::FieldsAre;
+  const auto kind = flow_message::lag_notice::kind::gate_ended;
+  const flow_message got = round_trip(
+      flow_message{.answers = {{{0, 1, 2, 3, "\"ann", 4}, {{emitted(task(json{{"n", 5}}))}}},
+                               {{}, {.failure = "why", .blames_input = true}}},
+                   .lag_notices = {{1, kind, 6}}});
+  EXPECT_THAT(got.answers.at(0).to, FieldsAre(0, 1, 2, 3, "\"ann", 4));
+  EXPECT_EQ(got.answers.at(0).content.outputs.at(0).field("n"), 5);
+  EXPECT_FALSE(got.answers.at(0).content.failure);
+  EXPECT_THAT(got.answers.at(1).content, FieldsAre(::testing::IsEmpty(), "why", true));
+  EXPECT_THAT(got.lag_notices.at(0), FieldsAre(1, kind, 6));
+}
+
 TEST_F(wire, control_messages_keep_every_member) {
   EXPECT_NO_THROW(round_trip(node_ready{}));
   EXPECT_NO_THROW(round_trip(drain_run{}));

@@ -247,6 +247,24 @@ struct NodeSnapshot {
   versions @3 :List(VersionMark);
 }
 
+struct Answer {
+  stage @0 :UInt32;
+  device @1 :UInt32;
+  instance @2 :UInt32;
+  keyName @3 :Text;
+  ticket @4 :UInt64;
+  outputs @5 :List(Task);
+  hasFailed @6 :Bool;
+  failure @7 :Text;
+  blamesInput @8 :Bool;
+}
+
+struct LagNotice {
+  leader @0 :UInt32;
+  what @1 :UInt8;
+  value @2 :UInt64;
+}
+
 struct FlowMessage {
   publications @0 :List(Publication);
   receipts @1 :List(PublicationReceipt);
@@ -263,6 +281,8 @@ struct FlowMessage {
   epochReports @12 :List(EpochReport);
   snapshots @13 :List(NodeSnapshot);
   lastRounds @14 :List(LastRound);
+  answers @15 :List(Answer);
+  lagNotices @16 :List(LagNotice);
 }
 
 struct Tally {
@@ -327,6 +347,9 @@ struct StageProgress {
   instances @17 :UInt64;
   total @18 :UInt64;
   position @19 :UInt64;
+  lagTasks @20 :UInt64;
+  lagSum @21 :UInt64;
+  mostLag @22 :UInt64;
 }
 
 struct GpuFigures {

@@ -16,7 +16,7 @@ def main(name: str, folder: str, mode: str, seconds: str) -> int:
     try:
         from comparisons import CHECKS
         from image_job import batch_images
-        from llm_example import llm
+        from language_model import llm_chat, llm_grpo
     except ImportError as error:
         found.expect(
             False,
@@ -26,7 +26,8 @@ def main(name: str, folder: str, mode: str, seconds: str) -> int:
         return found.conclude()
     found.detail("versions", {"python": sys.version, "torch": sys.modules["torch"].__version__})
     try:
-        {**CHECKS, "llm": llm, "batch-images": batch_images}[name](found)
+        others = {"llm-chat": llm_chat, "llm-grpo": llm_grpo, "batch-images": batch_images}
+        {**CHECKS, **others}[name](found)
     except Exception as error:
         traceback.print_exc()
         found.expect(False, f"{type(error).__name__}: {error}")

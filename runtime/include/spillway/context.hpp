@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <spillway/completion.hpp>
+#include <spillway/question.hpp>
 #include <spillway/task.hpp>
 #include <string_view>
 #include <vector>
@@ -36,6 +37,18 @@ class context {
   /// A function that any thread may call, at any time, to end this instance's present or next
   /// `wait_until` early.
   [[nodiscard]] virtual std::function<void()> waker() = 0;
+
+  /// For `co_await` in a step: gives `asked` to a stage that this one lists in `asks`, and returns
+  /// what that emits for it, or an empty task. The step holds no core meanwhile, and the instance
+  /// goes on to other tasks while it holds fewer than the stage's `concurrency`. Throws
+  /// std::runtime_error if that stage fails on it, or std::invalid_argument if it has thrown that.
+  static question<task> ask(std::string_view stage, task asked) {
+    return {{std::string(stage), std::move(asked)}};
+  }
+  /// The same, for a stage that may emit several tasks.
+  static question<batch> ask_all(std::string_view stage, task asked) {
+    return {{std::string(stage), std::move(asked)}};
+  }
 
   /// Has `on_timer` called after `delay`, in place of any timer of this name. Timers that are still
   /// set when the instance finishes never fire.

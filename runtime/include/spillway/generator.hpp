@@ -3,6 +3,7 @@
 #include <chrono>
 #include <coroutine>
 #include <exception>
+#include <spillway/question.hpp>
 #include <spillway/task.hpp>
 #include <utility>
 #include <variant>
@@ -23,13 +24,31 @@ struct wait_until {
   std::chrono::nanoseconds time;
 };
 
-/// The return type of work that emits many tasks or runs for long: write `co_yield task`. Each
-/// resumption is a step, perhaps on another thread, and a full queue suspends it.
+/// `co_yield next_version{}` sleeps until something that the stage `follows` has a newer version
+/// than `context::latest` has given so far. From then on it gives that.
+struct next_version {};
+
+/// The return type of work that emits many tasks, runs for long or asks: write `co_yield task`, or
+/// `co_await ctx.ask(...)`. Each resumption is a step, perhaps on another thread, and a full queue
+/// suspends it.
 class generator {
  public:
   struct promise_type {
-    std::variant<next_step, task, wait_until> yielded;
+    std::variant<next_step, task, wait_until, next_version, detail::question> yielded;
     std::exception_ptr failure;
+    detail::answer answered;
+
+    template <class Answer>
+    struct awaited_answer : std::suspend_always {
+      promise_type* asker;
+
+      [[nodiscard]] Answer await_resume() const {
+        Answer result;
+        detail::unwrap(std::move(asker->answered), std::get<detail::question>(asker->yielded).stage,
+                       result);
+        return result;
+      }
+    };
 
     generator get_return_object() { return generator(handle::from_promise(*this)); }
     std::suspend_always initial_suspend() noexcept { return {}; }
@@ -37,9 +56,14 @@ class generator {
     std::suspend_always yield_value(task output) { return keep(std::move(output)); }
     std::suspend_always yield_value(next_step pause) { return keep(pause); }
     std::suspend_always yield_value(wait_until pause) { return keep(pause); }
+    std::suspend_always yield_value(next_version pause) { return keep(pause); }
     void return_void() {}
     void unhandled_exception() { failure = std::current_exception(); }
-    void await_transform() = delete;  // Nothing could resume a co_await.
+    // Nothing could resume a co_await on anything else.
+    template <class Answer>
+    awaited_answer<Answer> await_transform(question<Answer> asked) {
+      return {keep(std::move(asked.content)), this};
+    }
 
    private:
     template <class T>

@@ -41,6 +41,9 @@ class stage_ref {
   stage_ref follows(const stage_ref& leader);
   stage_ref follows(std::string_view leader);
   stage_ref gather(const stage_ref& origin);
+  stage_ref asks(const stage_ref& other);
+  stage_ref asks(std::string_view other);
+  stage_ref max_lag(std::size_t versions);
 
   stage_ref share(double fraction);
   stage_ref deadline(std::chrono::nanoseconds limit);

@@ -62,6 +62,7 @@ stage_info describe_stage(const planned_stage& stage, const device_assignment* o
     info.downstream.insert(info.downstream.end(), output.consumers.begin(), output.consumers.end());
     info.downstream.insert(info.downstream.end(), output.followers.begin(), output.followers.end());
   }
+  info.downstream.insert(info.downstream.end(), stage.asks.begin(), stage.asks.end());
   if (own != nullptr && stage.takes_partition()) {
     info.runs_here = true;
     info.spans_gpus = !own->with_devices.empty();

@@ -100,7 +100,7 @@ function edges(stages, limit) {
   };
   return svg("svg", { width, height: stages.length * rowHeight },
     stages.map((stage, row) => [...(stage.from ?? []).map((name) => arc(name, row, "")),
-      ...(stage.follows ?? []).map((name) => arc(name, row, "follows"))]),
+      ...[...(stage.follows ?? []), ...(stage.asks ?? [])].map((name) => arc(name, row, "follows"))]),
     stages.map((stage, row) =>
       svg("circle", { class: stage.name === limit ? "dot limit" : "dot", cx: x, cy: y(row), r: 4.5 })));
 }
@@ -126,9 +126,12 @@ function pipelineSection(report, earlier) {
     ["of its devices", use],
     ["latency, p50 / p99", latency],
   ];
+  if (stages.some((stage) => stage.lag)) {
+    columns.push(["lag, mean / max", ({ lag }) => (lag ? `${rough(lag.mean)} / ${whole(lag.max)}` : count(0))]);
+  }
   if (report.status === "running") columns.push(["now", (stage) => stage.wait || "has ended", "wait"]);
   return [html("h2", {}, "Pipeline"),
-    legend(["owned", "borrowed"], ". Tasks flow down the solid arcs, and a dashed one is followed. " +
+    legend(["owned", "borrowed"], ". Tasks flow down the solid arcs, and a dashed one is followed or asked. " +
       "An upright mark is a share or a deadline."),
     html("div", { class: "pipeline scrolls" }, edges(stages, report.bottleneck?.stage), table(columns, stages))];
 }
@@ -157,6 +160,10 @@ function modelsSection({ models }) {
     ["abandoned", (model) => count(answers(model, (code) => code === 499))],
     ["failed", (model) => trouble(answers(model, (code) => code >= 500 && !isRefusal(code)))],
     ["latency, p50 / p99", latency],
+    ...(Object.values(models).some((model) => model.first_token) ? [
+      ["first token", (model) => (model.first_token ? latency(model.first_token) : count(0))],
+      ["between tokens", (model) => (model.between_tokens ? latency(model.between_tokens) : count(0))],
+    ] : []),
   ], Object.entries(models).map(([name, model]) => ({ ...model, name }))))];
 }
 
