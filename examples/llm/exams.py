@@ -13,7 +13,7 @@ def exam_times(ctx: spillway.Context, every: int, last_update: int) -> Iterator[
     due = 0
     while True:
         if (update := ctx.latest()["update"]) >= due:
-            yield {"update": update, "version": ctx.version()}
+            yield {"update": update}
             due = min(update + every, last_update)
         if update == last_update:
             return
@@ -25,7 +25,7 @@ async def examine(task: spillway.Task, ctx: spillway.Context) -> AsyncIterator[d
     answers = await asyncio.gather(*(ctx.ask_all("engine", each) for each in asked))
     for [answer] in answers:
         yield {
-            "update": task["update"] + answer["version"] - task["version"],
+            "version": answer["version"],
             "question": answer["messages"][0]["content"],
             "text": answer["text"],
             "reward": reward(answer["text"], answer["answer"]),

@@ -20,17 +20,17 @@ class Page:
     def __init__(self, last_update: int) -> None:
         self.last_update = last_update
         self.sampled: dict[int, float] = {}
-        self.answers: dict[int, dict[str, tuple[str, float]]] = {}
+        self.answers: dict[int, dict[str, tuple[str, float, int]]] = {}
 
     def step(self, tasks: list[spillway.Task], ctx: spillway.Context) -> None:
         for task in tasks:
             if task.sender == "learn":
                 self.sampled[task["update"]] = task["reward"]
             else:
-                said = task["text"], task["reward"]
+                said = task["text"], task["reward"], task["version"]
                 self.answers.setdefault(task["update"], {})[task["question"]] = said
         held_out = {
-            update: statistics.fmean(reward for _, reward in said.values())
+            update: statistics.fmean(reward for _, reward, _ in said.values())
             for update, said in self.answers.items()
         }
         chart = _chart(self.sampled, held_out, self.last_update)
@@ -62,9 +62,9 @@ def _chart(sampled: dict[int, float], held_out: dict[int, float], last: int) -> 
 
 def _table(answers: dict[int, dict[str, Any]]) -> str:
     shown = list(next(iter(answers.values()), {}))[:4]
-    rows = "<tr><th>After update" + "".join(f"<th>{escape(each)}" for each in shown)
+    rows = "<tr><th>Asked after update<th>Version" + "".join(f"<th>{escape(each)}" for each in shown)
     for update, said in sorted(answers.items()):
-        rows += f"<tr><td>{update}"
-        for text, reward in (said.get(each, ("", 0)) for each in shown):
+        rows += f"<tr><td>{update}<td>{max(version for *_, version in said.values())}"
+        for text, reward, _ in (said.get(each, ("", 0, 0)) for each in shown):
             rows += f"<td{' class=right' if reward else ''}>{escape(text)}"
     return f"<table>{rows}</table>"

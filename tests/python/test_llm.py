@@ -87,7 +87,7 @@ def test_the_page_shows_answers_as_text(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLE)
     from page import _table
 
-    assert "&lt;b&gt;" in (page := _table({0: {"<i>": ("<b>", 1)}})) and "<i>" not in page
+    assert "&lt;b&gt;" in (page := _table({0: {"<i>": ("<b>", 1, 1)}})) and "<i>" not in page
 
 
 def test_the_agent_gets_the_models_turns(project, tiny_model):
