@@ -1,6 +1,7 @@
 """An engine that serves: its speed, its latency beside training, and three times its load."""
 
 import itertools
+import os
 import random
 import statistics
 import time
@@ -21,11 +22,12 @@ def _question(number: int) -> str:
 
 def tokens(model: str) -> dict[str, Any]:
     length, rounds = 64, 3
+    os.environ["TRANSFORMERS_SDPA_FORCE_GQA"] = "1"  # As `generate` sets it.
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
     plain: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
     manager = plain.init_continuous_batching(
         transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
-        transformers.ContinuousBatchingConfig(32, num_blocks=256, max_batch_tokens=256),
+        transformers.ContinuousBatchingConfig(16, num_blocks=512, max_batch_tokens=256),
     )
 
     def by_manager(questions: list[str]) -> list[str]:

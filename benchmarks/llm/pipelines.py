@@ -16,7 +16,7 @@ import lessons  # noqa: E402
 from learner import Learner  # noqa: E402
 
 STEPS, SEED = int(os.environ.get("STEPS", 24)), int(os.environ.get("SEED", 1))
-TOOL_SECONDS = 2
+TOOL_SECONDS = 4
 
 
 class TimedLearner(Learner):
@@ -46,8 +46,8 @@ def add_chat(p: spillway.Pipeline, model: str, **keys: Any) -> None:
 
 def add_grpo(p: spillway.Pipeline, model: str, has_tool: bool, **keys: Any) -> None:
     p.add("prompts", lessons.prompts, with_={"count": 4 * STEPS, "samples": 8, "seed": SEED})
-    loop: dict[str, Any] = {"follows": "learn", "max_lag": int(has_tool)}
-    p.add("engine", "generate", from_="prompts", with_={"model": model}, **loop, **keys)
+    loop: dict[str, Any] = {"follows": "learn", "max_lag": int(has_tool), "share": 0.9} | keys
+    p.add("engine", "generate", from_="prompts", with_={"model": model}, **loop)
     scored = p.add("score", lessons.score, from_="engine", gather="prompts")
     if has_tool:
         scored = p.add("tool", slow_tool, from_=scored, concurrency=8)

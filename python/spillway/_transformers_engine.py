@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import math
+import os
 from collections.abc import AsyncGenerator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,6 @@ from spillway._lora_batches import LoraBatches
 from spillway._sampling import Sampler, draw
 from spillway.llm import Request, Settings, Token
 
-_PAGE_TOKENS = 32
 _SECONDS_BETWEEN_LOOKS_FOR_FAILURES = 0.5
 
 
@@ -51,6 +51,10 @@ class TransformersEngine:
         self._model = model.to(settings.device).eval().requires_grad_(False)
         self._cache_tokens = settings.cache_tokens or (32768 if on_gpu else 8192)
         self._batch_tokens = settings.batch_tokens or (2048 if on_gpu else 256)
+        # Each choice copies its prompt's pages. FlashAttention takes no smaller ones.
+        self._page_tokens = 256 if on_gpu else 16
+        if not on_gpu:  # Or attention would copy the cache for every head.
+            os.environ.setdefault("TRANSFORMERS_SDPA_FORCE_GQA", "1")
         trained = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.context_tokens = min(self._cache_tokens, trained or self._cache_tokens)
         self._sequences: dict[str, _Sequence] = {}
@@ -117,8 +121,8 @@ class TransformersEngine:
         manager = self._model.init_continuous_batching(
             transformers.GenerationConfig(do_sample=False, eos_token_id=-1),
             transformers.ContinuousBatchingConfig(
-                _PAGE_TOKENS,
-                num_blocks=math.ceil(self._cache_tokens / _PAGE_TOKENS) + 1,
+                self._page_tokens,
+                num_blocks=math.ceil(self._cache_tokens / self._page_tokens) + 1,
                 max_batch_tokens=self._batch_tokens,
                 # Neither could call our sampler or adapters.
                 use_cuda_graph=False,

@@ -267,9 +267,10 @@ bool governor::read(governed_tree& tree, duration interval) {
   const duration outside = std::exchange(tree.outside_calls_, {});
   const duration used = total - std::exchange(own.cpu_time, total);
   const bool was_paused = std::exchange(tree.was_paused_, tree.processes_.is_paused());
-  // A reading that has come early says too little.
+  // A reading that has come early says too little. After a pause, so does the time alone.
   const bool is_quiet =
-      !was_paused && interval >= reading_interval / 2 && used < scaled(interval, least_use);
+      interval >= reading_interval / 2 && used < scaled(interval, least_use) &&
+      (!was_paused || (!tree.processes_.is_paused() && tree.processes_.runnable_threads(1) == 0));
   const bool works_outside = outside >= scaled(std::max(interval, reading_interval), resident_use);
   own.uncharged += outside;
 
@@ -283,7 +284,7 @@ bool governor::read(governed_tree& tree, duration interval) {
     if ((total > own.cpu_time_at_survey || is_resident) &&
         ((is_quiet && in_same_call && !was_asleep) ||
          age >= std::max(survey_budget * own.survey_cost, is_lasting ? 0ns : quiet_interval))) {
-      survey(tree, wanted_by_steps, works_outside || (is_resident && was_paused));
+      survey(tree, wanted_by_steps, works_outside || (is_resident && was_paused && !is_quiet));
     }
   }
   own.is_asleep = in_same_call && is_quiet && !tree.processes_.is_paused() &&
