@@ -36,7 +36,8 @@ def tokens(model: str) -> dict[str, Any]:
         names = [manager.add_request(each, max_new_tokens=length) for each in prompts]
         made = {each.request_id: each for each in (manager.get_result() for _ in names)}
         return [
-            tokenizer.decode(made[name].generated_tokens, skip_special_tokens=True) for name in names
+            tokenizer.decode(made[name].generated_tokens, skip_special_tokens=True)
+            for name in names
         ]
 
     def by_spillway(questions: list[str]) -> list[str]:
@@ -115,7 +116,10 @@ def overload(model: str) -> dict[str, Any]:
             return run.chat(_question(number), length)
 
         def ask_until(end: float) -> int:
-            return sum(ask(n).is_whole for n in itertools.takewhile(lambda _: time.monotonic() < end, numbers))
+            return sum(
+                ask(n).is_whole
+                for n in itertools.takewhile(lambda _: time.monotonic() < end, numbers)
+            )
 
         numbers, began = itertools.count(), time.monotonic()
         capacity = sum(callers.map(ask_until, [began + 20] * 8)) / (time.monotonic() - began)

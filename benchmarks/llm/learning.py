@@ -39,7 +39,9 @@ def _written(model: Any, tokenizer: Any, tasks: list[Any], samples: int, **optio
     )
     tokens = made.sequences[:, ids.shape[1] :]
     logprobs = torch.stack(made.logits, 1).float().log_softmax(-1).gather(2, tokens[..., None])
-    for row, (own, chances) in enumerate(zip(tokens.tolist(), logprobs[..., 0].tolist(), strict=True)):
+    for row, (own, chances) in enumerate(
+        zip(tokens.tolist(), logprobs[..., 0].tolist(), strict=True)
+    ):
         end = [*own, tokenizer.eos_token_id].index(tokenizer.eos_token_id) + 1
         yield tasks[row // samples] | {
             "prompt_ids": ids[row].tolist(),

@@ -75,7 +75,9 @@ class Run:
         while pending:
             own = Path("/proc", pending.pop())
             total += int((own / "smaps_rollup").read_text().partition("Pss:")[2].split()[0])
-            pending += [id for each in own.glob("task/*/children") for id in each.read_text().split()]
+            pending += [
+                id for each in own.glob("task/*/children") for id in each.read_text().split()
+            ]
         return total / 1024
 
     def report(self) -> Any:

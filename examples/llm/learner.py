@@ -90,7 +90,9 @@ class Learner:
         if rewards := [task["reward"] for task in tasks if "reward" in task]:
             ctx.emit({"update": self.updates, "reward": statistics.fmean(rewards)}, "progress")
         if self.updates == self.last_update:
-            self.policy.model.save_pretrained(ctx.output_path("adapter"), save_embedding_layers=False)
+            self.policy.model.save_pretrained(
+                ctx.output_path("adapter"), save_embedding_layers=False
+            )
 
     def publish(self, ctx: spillway.Context) -> None:
         ctx.emit(spillway.llm.adapter_of(self.policy.model) | {"update": self.updates})

@@ -62,7 +62,9 @@ def _chart(sampled: dict[int, float], held_out: dict[int, float], last: int) -> 
 
 def _table(answers: dict[int, dict[str, Any]]) -> str:
     shown = list(next(iter(answers.values()), {}))[:4]
-    rows = "<tr><th>Asked after update<th>Version" + "".join(f"<th>{escape(each)}" for each in shown)
+    rows = "<tr><th>Asked after update<th>Version" + "".join(
+        f"<th>{escape(each)}" for each in shown
+    )
     for update, said in sorted(answers.items()):
         rows += f"<tr><td>{update}<td>{max(version for *_, version in said.values())}"
         for text, reward, _ in (said.get(each, ("", 0, 0)) for each in shown):

@@ -73,7 +73,9 @@ def read_prompt(task: Mapping[str, Any], tokenizer: Any, context: int) -> list[i
     if not isinstance(text, str):
         tokens = text.tolist() if hasattr(text, "tolist") else text
         if not isinstance(tokens, list) or not all(type(each) is int for each in tokens):
-            raise ValueError('"prompt" must be text or a list of tokens. A chat goes in "messages".')
+            raise ValueError(
+                '"prompt" must be text or a list of tokens. A chat goes in "messages".'
+            )
         _expect_known(tokens, tokenizer, "prompt")
     elif len(text) > context * _CHARACTERS_PER_TOKEN:
         raise ValueError(

@@ -92,7 +92,9 @@ class Generate:
         texts: list[list[str]] = [[] for _ in choices]
         async with (
             self._versions.running() as adapter,
-            contextlib.aclosing(self._pieces(Request(prompt, sampling, adapter), choices)) as pieces,
+            contextlib.aclosing(
+                self._pieces(Request(prompt, sampling, adapter), choices)
+            ) as pieces,
         ):
             async for choice, text in pieces:
                 if is_streamed:

@@ -30,7 +30,10 @@ class LoraBatches:
         for name, (a, b) in adapter.layers.items():
             layer = modules.get(name)
             # The head sees only the positions that are sampled.
-            if not isinstance(layer, torch.nn.Linear) or layer is self._model.get_output_embeddings():
+            if (
+                not isinstance(layer, torch.nn.Linear)
+                or layer is self._model.get_output_embeddings()
+            ):
                 raise TypeError(f"the adapter is for {name}, which is no inner linear layer here")
             if (b.shape[0], a.shape[1]) != layer.weight.shape:
                 raise TypeError(f"the adapter's {name} has the shape of another model's")

@@ -33,7 +33,11 @@ class WorkerContext:
     _run_folder: ClassVar[Path | None] = None
 
     def __init__(
-        self, native: _native.Context, follows: Sequence[str], terms: Mapping[str, Any], loop: EventLoop
+        self,
+        native: _native.Context,
+        follows: Sequence[str],
+        terms: Mapping[str, Any],
+        loop: EventLoop,
     ) -> None:
         self.native = native
         self.terms = terms

@@ -92,7 +92,9 @@ def act(task, ctx):
 @pytest.mark.parametrize("bound", [0, 2])
 def test_no_sample_is_older_than_max_lag(bound):
     pipeline = spillway.Pipeline("loop")
-    pipeline.add("act", act, from_=pipeline.add("prompts", range(200)), follows="learn", max_lag=bound)
+    pipeline.add(
+        "act", act, from_=pipeline.add("prompts", range(200)), follows="learn", max_lag=bound
+    )
     pipeline.add("learn", Learner, from_="act", batch=4)
     lags = [lag for each in pipeline.results("learn.lags", out="out") for lag in each["lags"]]
     assert len(lags) == 200 and max(lags) == bound

@@ -200,7 +200,9 @@ def test_each_reply_comes_from_the_one_version_that_it_names(project, tiny_model
 
 
 def test_any_stages_prompts_get_tokens_and_their_log_probabilities(project, tiny_model, alone):
-    module = "def ask(task):\n    return {'prompt': f'Row {task.index}' * (task.index != 3), 'n': 2}"
+    module = (
+        "def ask(task):\n    return {'prompt': f'Row {task.index}' * (task.index != 3), 'n': 2}"
+    )
     options = f"{{ model = '{tiny_model}', sampling = {{ max_tokens = 7, top_k = 20 }} }}"
     stage = f"model uses = 'generate', on_failure = 'skip', with = {options}"
     project.write(module, "ask", stage, source="count = 40")

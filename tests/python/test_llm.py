@@ -49,7 +49,9 @@ def test_it_chats_while_it_learns_and_afterwards(project, tiny_model):
 
         def has_the_last():
             messages = [{"role": "user", "content": "Hello"}]
-            reply = run.client.chat.completions.create(model="smol", messages=messages, max_tokens=9)
+            reply = run.client.chat.completions.create(
+                model="smol", messages=messages, max_tokens=9
+            )
             versions.append(int(reply.system_fingerprint.removeprefix("version-")))
             return versions[-1] == 35
 
@@ -92,6 +94,8 @@ def test_the_page_shows_answers_as_text(monkeypatch):
 
 def test_the_agent_gets_the_models_turns(project, tiny_model):
     said = project.finish(
-        project.spawn([sys.executable, EXAMPLE / "agent.py", "--model", tiny_model], errors="replace")
+        project.spawn(
+            [sys.executable, EXAMPLE / "agent.py", "--model", tiny_model], errors="replace"
+        )
     )
     assert said.count("     user: What is") == said.count("assistant: ") == 3
