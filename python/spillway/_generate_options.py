@@ -69,7 +69,8 @@ def read_prompt(task: Mapping[str, Any], tokenizer: Any, context: int) -> list[i
     if (messages := task.get("messages")) is not None:
         text = _chat_text(messages, tokenizer)
     elif (text := task.get("prompt", task.get("value"))) is None:
-        raise ValueError(f'the task has no "messages" or "prompt", only {list(task)}')
+        present = [name for name, value in task.items() if value is not None]
+        raise ValueError(f'the task has no "messages" or "prompt", only {present}')
     if not isinstance(text, str):
         tokens = text.tolist() if hasattr(text, "tolist") else text
         if not isinstance(tokens, list) or not all(type(each) is int for each in tokens):

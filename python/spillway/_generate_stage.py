@@ -89,6 +89,8 @@ class Generate:
         if is_streamed:  # Every piece would carry a copy.
             task.pop("messages", None)
             task.pop("prompt", None)
+        elif "text" in task:
+            task["input_text"] = task["text"]
         texts: list[list[str]] = [[] for _ in choices]
         async with (
             self._versions.running() as adapter,

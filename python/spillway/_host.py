@@ -131,7 +131,8 @@ def _load_here(given: Named | Pickled, keys: dict[str, Any]) -> Stage:
         or _forking.fork_may_fail([recipe.reach])
     )
     fingerprints = fingerprinter_of(code) if isinstance(given, Named) else given.fingerprints
-    loaded = given if has_started else (recipe, inheritance)
+    # An engine needs an OpenMP that has read the worker's settings, and a fork has the program's.
+    loaded = given if has_started or given.spelling == "generate" else (recipe, inheritance)
     return Stage(recipe.outline, loaded, keys, given.modules(), fingerprints, recipe.check_options)
 
 

@@ -138,6 +138,9 @@ def _end_as_a_program() -> None:
 
 
 def _limit_threads(count: int) -> None:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # Narrowed to one core, threads would spin at each barrier for the one that they keep out.
+        os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     if USER_CHOSE_THREADS:
         return
     os.environ["OMP_NUM_THREADS"] = str(count)

@@ -26,7 +26,7 @@ std::optional<std::string> question_sender::why_unanswerable(const detail::quest
     return fmt::format(R"(it asked "{}", which it does not list in `asks`)", asked.stage);
   }
   if (const auto& key = plan_.stages[*to].key; key && !key_name(asked.asked, *key)) {
-    return fmt::format(R"(its question has no field "{}", the key of stage "{}")", *key,
+    return fmt::format(R"(its question has no value for "{}", the key of stage "{}")", *key,
                        asked.stage);
   }
   return std::nullopt;

@@ -25,7 +25,7 @@ std::string awaited_by(const task_router& router, const stage_flow& stage, run_t
     return fmt::format(R"(a newer version of "{}")", stage.planned.follows.front().name);
   }
   if (!stage.planned.kind.is_source && stage.last->awaits_outside()) {
-    return stage.planned.is_resident     ? "its engine"
+    return stage.planned.is_resident     ? "the tokens that it is generating"
            : !stage.planned.asks.empty() ? "answers"
                                          : "deferred tasks, or sleeps";
   }

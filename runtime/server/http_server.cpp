@@ -343,7 +343,8 @@ ssize_t http_server::read_stream(client& to, std::span<char> room) {
   std::string& written = exchange.response_->body;
   const std::size_t count = written.copy(room.data(), room.size(), exchange.sent_bytes_);
   const bool is_open = exchange.stream_ == http_exchange::stream_life::open;
-  if ((exchange.sent_bytes_ += count) == written.size() && count > 0) {
+  exchange.sent_bytes_ += count;
+  if (exchange.sent_bytes_ == written.size() && count > 0) {
     written.clear();
     written.shrink_to_fit();
     exchange.sent_bytes_ = 0;

@@ -69,7 +69,8 @@ void reply_stream::open(const link_frame& first) {
 
 std::string reply_stream::write(const framed_reply& piece) {
   open(piece.frame);
-  if (is_sent_whole() && (joined_bytes_ += piece.body.size()) > most_held_bytes) {
+  joined_bytes_ += is_sent_whole() ? piece.body.size() : 0;
+  if (joined_bytes_ > most_held_bytes) {
     throw unanswerable(500, fmt::format("the reply is longer than {} MiB, so ask for a stream",
                                         most_held_bytes >> 20));
   }

@@ -18,6 +18,12 @@ constexpr int survey_budget = 200;
 constexpr double least_use = 0.05;
 constexpr double resident_use = 0.2;
 
+// A reading that has come early says too little. After a pause, so does the time alone.
+bool has_rested(process_tree& processes, duration used, duration interval, bool was_paused) {
+  return interval >= reading_interval / 2 && used < scaled(interval, least_use) &&
+         (!was_paused || (!processes.is_paused() && processes.runnable_threads(1) == 0));
+}
+
 }  // namespace
 
 void governed_tree::kill() {
@@ -267,10 +273,7 @@ bool governor::read(governed_tree& tree, duration interval) {
   const duration outside = std::exchange(tree.outside_calls_, {});
   const duration used = total - std::exchange(own.cpu_time, total);
   const bool was_paused = std::exchange(tree.was_paused_, tree.processes_.is_paused());
-  // A reading that has come early says too little. After a pause, so does the time alone.
-  const bool is_quiet =
-      interval >= reading_interval / 2 && used < scaled(interval, least_use) &&
-      (!was_paused || (!tree.processes_.is_paused() && tree.processes_.runnable_threads(1) == 0));
+  const bool is_quiet = has_rested(tree.processes_, used, interval, was_paused);
   const bool works_outside = outside >= scaled(std::max(interval, reading_interval), resident_use);
   own.uncharged += outside;
 

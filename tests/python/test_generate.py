@@ -200,9 +200,7 @@ def test_each_reply_comes_from_the_one_version_that_it_names(project, tiny_model
 
 
 def test_any_stages_prompts_get_tokens_and_their_log_probabilities(project, tiny_model, alone):
-    module = (
-        "def ask(task):\n    return {'prompt': f'Row {task.index}' * (task.index != 3), 'n': 2}"
-    )
+    module = "def ask(task):\n    return {'prompt': f'Row {task.index}' * (task.index != 3), 'n': 2, 'text': 'own'}"
     options = f"{{ model = '{tiny_model}', sampling = {{ max_tokens = 7, top_k = 20 }} }}"
     stage = f"model uses = 'generate', on_failure = 'skip', with = {options}"
     project.write(module, "ask", stage, source="count = 40")
@@ -214,6 +212,7 @@ def test_any_stages_prompts_get_tokens_and_their_log_probabilities(project, tiny
     assert "the prompt is empty" in (project.out / "skipped.jsonl").read_text()
     for row in rows:
         assert row["text"] == alone[1].decode(row["tokens"], skip_special_tokens=True)
+        assert row["input_text"] == "own"
         assert row["prompt_ids"] == alone[1].encode(row["prompt"])
         expected = logprobs_by(alone[0], row["prompt_ids"], row["tokens"])
         assert row["logprobs"] == pytest.approx(expected, abs=1e-3)
@@ -234,6 +233,7 @@ OWN_ENGINE = """
         tokenizer, context_tokens = Letters(), 100
 
         def __init__(self, settings):
+            assert os.environ["GOMP_SPINCOUNT"] == "2000"
             Path(f"loaded-{os.getpid()}").touch()
 
         async def generate(self, request):
