@@ -95,4 +95,4 @@ class Learner:
             )
 
     def publish(self, ctx: spillway.Context) -> None:
-        ctx.emit(spillway.llm.adapter_of(self.policy.model) | {"update": self.updates})
+        ctx.emit(spillway.Task(spillway.llm.adapter_of(self.policy.model), update=self.updates))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from spillway._task import Task
+
 __all__ = ["Adapter", "Engine", "Request", "Sampling", "Settings", "Token", "adapter_of"]
 
 
@@ -86,7 +88,7 @@ class Engine(Protocol):
         """Ends its threads and frees its cache until the next request. None is running."""
 
 
-def adapter_of(model: Any) -> dict[str, Any]:
+def adapter_of(model: Any) -> Task:
     """The task that gives `generate` the present LoRA adapter of a PEFT model."""
     from peft import get_peft_model_state_dict
     from peft.tuners import lora
@@ -107,4 +109,4 @@ def adapter_of(model: Any) -> dict[str, Any]:
             f"`generate` follows plain LoRA on linear layers, and this adapter also has {others[0]}. "
             'Emit whole weights as "weights".'
         )
-    return {"adapter": layers}
+    return Task(adapter=layers)  # A batch step that returned a dict would have it divided.

@@ -219,6 +219,19 @@ def test_any_stages_prompts_get_tokens_and_their_log_probabilities(project, tiny
     assert len({tuple(row["tokens"]) for row in rows}) > 70
 
 
+def test_a_batch_step_may_return_an_adapter(project, tiny_model):
+    module = textwrap.dedent(VERSIONS) + textwrap.dedent(f"""
+        def learn(tasks):
+            return spillway.llm.adapter_of(version("{tiny_model}", 1, "adapter"))
+
+        def ranks(task):
+            return {{"ranks": list({{len(a) for a, _ in task.pop("adapter").values()}})}}
+    """)
+    project.write(module, "learn batch = { min = 2, max = 2 }", "ranks", source="count = 2")
+    project.run()
+    assert [row["ranks"] for row in project.rows()] == [[8]]
+
+
 OWN_ENGINE = """
     import asyncio, os
     from pathlib import Path
