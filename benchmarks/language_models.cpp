@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "benchmarks/command_run.hpp"
@@ -9,8 +10,9 @@
 namespace spillway::bench {
 namespace {
 
-json measured(const std::string& name) {
-  const words line{chosen_python(), test::source_dir() / "benchmarks/llm/measure.py", name};
+json measured(const std::string& name, const words& more = {}) {
+  words line{chosen_python(), test::source_dir() / "benchmarks/llm/measure.py", name};
+  line.insert(line.end(), more.begin(), more.end());
   return json::parse(measured_command(line).result().out);
 }
 
@@ -55,10 +57,10 @@ figures chat_overload(const settings& /*chosen*/) {
 }
 
 figures grpo(const settings& /*chosen*/) {
-  const json found = measured("grpo");
+  const std::array seeds{measured("grpo", {"1"}), measured("grpo", {"2"}), measured("grpo", {"3"})};
   const auto median = [&](auto of_seed) {
     std::vector<double> values;
-    std::ranges::transform(found.at("seeds"), std::back_inserter(values), of_seed);
+    std::ranges::transform(seeds, std::back_inserter(values), of_seed);
     std::ranges::sort(values);
     return values[values.size() / 2];
   };
@@ -67,7 +69,7 @@ figures grpo(const settings& /*chosen*/) {
              return number(seed.at("rate")) / number(seed.at("plain"));
            }),
            0.95},
-          at_most("held-out reward before", number(found.at("before")), 0.05),
+          at_most("held-out reward before", number(seeds.front().at("before")), 0.05),
           {"after", median([](const json& seed) { return number(seed.at("reward")); }), 0.7}};
 }
 

@@ -80,14 +80,12 @@ def staged_rate(model: str, steps: int) -> tuple[float, Any]:
         return _rate(run.updates()), report
 
 
-def on_policy(model: str) -> dict[str, Any]:
-    seeds = []
-    for seed in (1, 2, 3):
-        with running("grpo", model, SEED=seed) as run:
-            run.report()
-            own, reward = _rate(run.updates()), _held_out_reward(model, run.out / "adapter")
-        seeds.append({"rate": own, "plain": plain_rate(model, "cpu", 24, seed), "reward": reward})
-    return {"before": _held_out_reward(model, None), "seeds": seeds}
+def on_policy(model: str, seed: str) -> dict[str, Any]:
+    with running("grpo", model, SEED=seed) as run:
+        run.report()
+        own, reward = _rate(run.updates()), _held_out_reward(model, run.out / "adapter")
+    plain = plain_rate(model, "cpu", 24, int(seed))
+    return {"rate": own, "plain": plain, "before": _held_out_reward(model, None), "reward": reward}
 
 
 def slow_tool(model: str) -> dict[str, Any]:

@@ -1,12 +1,13 @@
-"""Prints one measurement of SmolLM2 as JSON: NAME."""
+"""Prints one measurement of SmolLM2 as JSON: NAME [SEED]."""
 
 import json
 import sys
+from collections.abc import Callable
 
 import chatting
 import learning
 
-MEASUREMENTS = {
+MEASUREMENTS: dict[str, Callable[..., object]] = {
     "tokens": chatting.tokens,
     "chat": chatting.beside_training,
     "overload": chatting.overload,
@@ -16,4 +17,5 @@ MEASUREMENTS = {
 }
 
 if __name__ == "__main__":
-    print(json.dumps(MEASUREMENTS[sys.argv[1]]("HuggingFaceTB/SmolLM2-135M-Instruct")))  # type: ignore[operator]
+    name, *more = sys.argv[1:]
+    print(json.dumps(MEASUREMENTS[name]("HuggingFaceTB/SmolLM2-135M-Instruct", *more)))
