@@ -9,7 +9,6 @@ import spillway
 
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 60em; padding: 0 1em }
-svg { font-size: 12px } polyline { fill: none; stroke-width: 2 }
 table { border-collapse: collapse; width: 100% } .right { background: #dff0d8 }
 td, th { border-top: 1px solid #ccc; padding: .3em .5em; text-align: left }
 """
@@ -55,9 +54,9 @@ def _chart(sampled: dict[int, float], held_out: dict[int, float], last: int) -> 
     curves = [("GRPO's samples", "#d98a2b", sampled), ("held out, greedy", "#1f6fb2", held_out)]
     for row, (name, colour, rewards) in enumerate(curves):
         points = " ".join(f"{x(at)},{210 - 200 * each:.0f}" for at, each in sorted(rewards.items()))
-        marks += f'<polyline stroke="{colour}" points="{points}"/>'
+        marks += f'<polyline fill="none" stroke-width="2" stroke="{colour}" points="{points}"/>'
         marks += f'<text x="715" y="{20 + 18 * row}" fill="{colour}">{name}</text>'
-    return f'<svg viewBox="0 0 840 240">{marks}</svg>'
+    return f'<svg viewBox="0 0 840 240" font-size="12">{marks}</svg>'
 
 
 def _table(answers: dict[int, dict[str, Any]]) -> str:
