@@ -6,7 +6,7 @@ import contextvars
 import hashlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from spillway import _generate_options, _native
 from spillway._generated_text import GeneratedText
 from spillway._loading import Named
 from spillway._packaged import expect_installed
-from spillway._requests import is_runtimes
+from spillway._requests import request_of
 from spillway._task import Task
 from spillway._traits import traits
 from spillway._worker_context import WorkerContext
@@ -85,7 +85,7 @@ class Generate:
             self._sleeper = asyncio.create_task(
                 self._versions.sleep_whenever_idle(), context=contextvars.Context()
             )
-        is_streamed = "delivery" in _request_of(task)
+        is_streamed = "delivery" in request_of(task)
         if is_streamed:  # Every piece would carry a copy.
             task.pop("messages", None)
             task.pop("prompt", None)
@@ -151,7 +151,7 @@ class Generate:
 
     def _seed_for(self, task: Task) -> int:
         """A request's is the same after a recovery, so that its stream can go on."""
-        run_seed, number = self._ctx.terms["seed"], _request_of(task).get("number")
+        run_seed, number = self._ctx.terms["seed"], request_of(task).get("number")
         if run_seed is None and number is None:
             return secrets.randbits(63)
         origin = repr((run_seed, self._ctx.terms["stage"], number, task.id))
@@ -215,11 +215,6 @@ class _Versions:
         finally:  # The worker is ending.
             await self._is_idle.wait()
             self._engine.sleep()
-
-
-def _request_of(task: Task) -> Mapping[str, Any]:
-    request: Any = task.get("request")
-    return request if is_runtimes("request", request) else {}
 
 
 def _engine_class(name: str | None, folder: Path) -> Any:

@@ -22,16 +22,15 @@ _STAGES = {
     "onnx": "_onnx_stage:Onnx",
     "skipped": "_skipped:SkippedSource",
 }
-_LIBRARIES = {"onnx": ["onnxruntime"], "generate": [], "skipped": []}
 
 
 def load(uses: str, folder: Path) -> Any:
     name, _, role = uses.partition(":")
-    for library in _LIBRARIES.get(name, ["pyarrow"]):
-        expect_installed(library)
     if uses == "generate":
         base = _member("_generate_stage:Generate")
         return type(name, (base,), {"__module__": __name__, "folder": folder})
+    if name != "skipped":
+        expect_installed("onnxruntime" if name == "onnx" else "pyarrow")
     if uses in _STAGES:
         return _member(_STAGES[uses])
     if name not in _FORMATS or role not in ("", "list"):

@@ -29,6 +29,7 @@ class _Sequence:
     choice: int
     sampler: Sampler
     inbox: asyncio.Queue[Token | Exception]
+    length: int = 0
 
 
 class TransformersEngine:
@@ -196,10 +197,11 @@ class _Chooser(ContinuousBatchingLogitsProcessorList):
             return RuntimeError("the model gives NaN. Its weights or its `dtype` have overflowed.")
         sampling = own.request.sampling
         own.sampler.counts[token] += 1
+        own.length += 1
         reason = None
         if token in self._ends and not sampling.ignore_eos:
             reason = "stop"
-        elif own.sampler.counts.total() == sampling.max_tokens:
+        elif own.length == sampling.max_tokens:
             reason = "length"
         if reason or own.choice in own.request.stopped:
             self._sequences.pop(name, None)
